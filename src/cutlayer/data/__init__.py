@@ -1,0 +1,19 @@
+"""Where rows come from, and how they are shared among clients."""
+
+from cutlayer.data.federation import Client, Federation, federate
+from cutlayer.data.in_memory import Data, source_from_objects
+from cutlayer.data.rows import Rows
+from cutlayer.data.source import Source
+from cutlayer.data.sources import load_source, source_faults
+
+__all__ = [
+    "Client",
+    "Data",
+    "Federation",
+    "Rows",
+    "Source",
+    "federate",
+    "load_source",
+    "source_faults",
+    "source_from_objects",
+]

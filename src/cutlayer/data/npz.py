@@ -1,0 +1,70 @@
+"""NumPy archives with the arrays `x` and `y`."""
+
+import lzma
+import zipfile
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from cutlayer import memory
+from cutlayer.data.source import Array, Examples, checked_examples
+from cutlayer.errors import InputError, describe
+
+DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+def read_npz(path: Path) -> tuple[Examples, Examples | None]:
+    """The archive's rows, and its test rows if it has `x_test` and `y_test`."""
+    arrays = _read_arrays(path)
+
+    def pair(suffix: str) -> Examples | None:
+        if f"x{suffix}" not in arrays or f"y{suffix}" not in arrays:
+            return None
+        origin = f"{path} (x{suffix}, y{suffix})" if suffix else str(path)
+        return checked_examples(origin, arrays[f"x{suffix}"], arrays[f"y{suffix}"])
+
+    train = pair("") or pair("_train")
+    assert train is not None
+    return train, pair("_test")
+
+
+def _read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            entries = _wanted_entries(path, archive.infolist())
+            size = sum(entry.file_size for entry in entries.values())
+            # Twice, since changing the layout or the type makes a copy.
+            memory.require(2 * size, f"Reading {path}", "Use fewer rows, or a smaller type.")
+            return {name: _read_array(path, archive, entry) for name, entry in entries.items()}
+    except (*DAMAGE, MemoryError) as error:
+        raise InputError(
+            f"{path} is not a readable .npz archive ({describe(error)}). "
+            "Write one with numpy.savez(path, x=inputs, y=labels)."
+        ) from error
+
+
+def _wanted_entries(path: Path, entries: list[zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
+    named = {entry.filename.removesuffix(".npy"): entry for entry in entries}
+    any_case = {name.lower(): entry for name, entry in named.items()} | named
+    for suffix in ("", "_train"):
+        if f"x{suffix}" in any_case and f"y{suffix}" in any_case:
+            wanted = (f"x{suffix}", f"y{suffix}", "x_test", "y_test")
+            return {name: any_case[name] for name in wanted if name in any_case}
+    raise InputError(
+        f"{path} needs arrays named x and y, and has {', '.join(named) or 'none'}. "
+        "Write it with numpy.savez(path, x=inputs, y=labels)."
+    )
+
+
+def _read_array(path: Path, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> Array:
+    with archive.open(entry) as file:
+        try:
+            return np.lib.format.read_array(file, allow_pickle=False)
+        except ValueError as error:
+            if "allow_pickle" not in str(error):
+                raise
+            raise InputError(
+                f"{path}: {Path(entry.filename).stem} holds Python objects, and reading those "
+                "could run code. Save it after .astype(float), or .astype(str) for labels."
+            ) from error

@@ -1,0 +1,46 @@
+"""Rows as the engines read them."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from cutlayer.draws import Indices
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Inputs stay in their stored type, a quarter of the size for pixels, until they are taken."""
+
+    x: Tensor
+    y: Tensor  # class indices, or one row of numbers each
+    dtype: torch.dtype  # of the inputs that a model receives
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.x.shape[1:])
+
+    def take(self, indices: Indices) -> tuple[Tensor, Tensor]:
+        """Fresh copies of these rows' inputs and targets."""
+        index = torch.from_numpy(indices).to(self.x.device)
+        x = self.x.index_select(0, index).to(self.dtype)
+        return x.div_(255) if self.x.dtype == torch.uint8 else x, self.y.index_select(0, index)
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, x=self.x.to(device), y=self.y.to(device))
+
+    def readings(self) -> list[Self]:
+        """The ways to feed these rows to a model, the plainest first.
+
+        Whole numbers may be measurements or token ids. A matrix may be a sequence or a grey image.
+        """
+        readings = [self]
+        if self.x.dtype == torch.int64:
+            readings.append(replace(self, dtype=torch.int64))
+        if self.x.ndim == 3:
+            readings.append(replace(self, x=self.x[:, None]))
+        return readings

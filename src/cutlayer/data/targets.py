@@ -1,0 +1,46 @@
+"""Labels as class indices, or targets as numbers."""
+
+from typing import Any
+
+import numpy as np
+
+from cutlayer.data.source import Array, Examples
+from cutlayer.errors import InputError
+
+MAX_CLASSES = 50_000
+
+
+def encode_targets(parts: list[Examples], as_classes: bool) -> tuple[list[Array], list[Any]]:
+    """Each part's targets, and the sorted classes (none in a regression)."""
+    if not as_classes and parts[0].y.dtype.kind != "U":
+        return [part.y.reshape(len(part.y), -1).astype(np.float64) for part in parts], []
+    labels = [_labels(part) for part in parts]
+    classes = np.unique(np.concatenate(labels))
+    origin = parts[0].origin
+    if len(classes) < 2:
+        raise InputError(f"{origin}: every label is {classes[0].item()!r}: two classes are needed.")
+    if len(classes) > MAX_CLASSES:
+        raise InputError(
+            f"{origin}: y has {len(classes):,} different labels, and the limit is "
+            f'{MAX_CLASSES:,} classes. To predict a number, set train.loss = "mse".'
+        )
+    return [np.searchsorted(classes, part) for part in labels], classes.tolist()
+
+
+def _labels(examples: Examples) -> Array:
+    y = examples.y
+    if y.ndim == 2 and y.dtype.kind != "U" and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
+        return np.asarray(y.argmax(axis=1))
+    if y.ndim > 1:
+        raise InputError(
+            f"{examples.origin}: y has shape {y.shape}, but classes need one label or one one-hot "
+            'vector a row. To predict several numbers, set train.loss = "mse".'
+        )
+    if y.dtype.kind == "U":
+        return y
+    if y.dtype.kind == "f" and (odd := np.flatnonzero((y % 1 != 0) | (abs(y) >= 2.0**63))).size:
+        raise InputError(
+            f"{examples.origin}: the label {y[odd[0]]:g} in row {odd[0]} is not a class. "
+            'To predict a number, set train.loss = "mse".'
+        )
+    return y.astype(np.int64)

@@ -1,0 +1,74 @@
+"""Keyed randomness: every draw is a function of its key, and of nothing that came before it.
+
+`uniform` and `permutation` use only PCG64's raw bits, which NumPy never changes between versions.
+"""
+
+import hashlib
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Key = tuple[int | str, ...]
+Indices = NDArray[np.int64]
+
+
+def _digest(key: Key) -> int:
+    text = "\0".join(map(str, key)).encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=16).digest())
+
+
+def generator(key: Key) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(_digest(key)))
+
+
+def uniform(key: Key, count: int) -> NDArray[np.float64]:
+    """Numbers in [0, 1). A longer draw begins with the shorter one.
+
+    >>> bool(uniform((0, "a"), 5)[0] == uniform((0, "a"), 1)[0])
+    True
+    """
+    return (np.random.PCG64(_digest(key)).random_raw(count) >> np.uint64(11)) * 2.0**-53
+
+
+def permutation(key: Key, count: int) -> Indices:
+    return np.argsort(uniform(key, count), kind="stable")
+
+
+def seed_globals(key: Key) -> None:
+    """Seed the generators that a user's model may draw from. Call inside `borrowed_globals`."""
+    seed = _digest(key) % 2**32
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def python_globals_state() -> object:
+    """A value that changes when something draws from Python's or NumPy's global generator."""
+    _, words, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(words).tobytes(), position
+
+
+def globals_state() -> object:
+    """A value that changes when something draws from any global generator."""
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    states = [state.numpy().tobytes() for state in (torch.get_rng_state(), *cuda)]
+    return states, python_globals_state()
+
+
+@contextmanager
+def borrowed_globals() -> Iterator[None]:
+    """Hand the caller's global generators back as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    try:
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

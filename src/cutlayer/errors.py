@@ -1,0 +1,43 @@
+"""The exceptions that cutlayer raises on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class CutlayerError(Exception):
+    """The root of every error below."""
+
+
+class InputError(CutlayerError):
+    """The settings, data or model cannot be used. Raised before any training."""
+
+    def __init__(self, *faults: str) -> None:
+        super().__init__(*faults)
+        self.faults = tuple(dict.fromkeys(faults))
+
+    def __str__(self) -> str:
+        if len(self.faults) == 1:
+            return self.faults[0]
+        return f"{len(self.faults)} faults:" + "".join(f"\n  - {fault}" for fault in self.faults)
+
+
+class RunError(CutlayerError):
+    """Training began and could not finish."""
+
+
+class DivergenceError(RunError):
+    """The loss or the weights stopped being finite."""
+
+
+def describe(error: BaseException) -> str:
+    """Another library's exception, in one line."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def unknown_choice(key: str, value: object, choices: Iterable[str]) -> str:
+    """The fault for a value that is none of the choices, naming the nearest."""
+    choices = list(choices)
+    nearest = get_close_matches(str(value).lower(), choices, n=1)
+    hint = f' Did you mean "{nearest[0]}"?' if nearest else ""
+    return f"{key}: {value!r} is not known.{hint} The choices are {', '.join(choices)}."

@@ -1,0 +1,33 @@
+"""Settings, and the files that hold them."""
+
+from cutlayer.experiment.files import is_glob, parse_assignment, read_toml, to_toml
+from cutlayer.experiment.grid import Cell, Grid, load_grid
+from cutlayer.experiment.settings import (
+    IN_MEMORY,
+    KEYS,
+    DataSettings,
+    Experiment,
+    MethodSettings,
+    ModelSettings,
+    TrainSettings,
+)
+from cutlayer.experiment.validation import Fault, validate
+
+__all__ = [
+    "IN_MEMORY",
+    "KEYS",
+    "Cell",
+    "DataSettings",
+    "Experiment",
+    "Fault",
+    "Grid",
+    "MethodSettings",
+    "ModelSettings",
+    "TrainSettings",
+    "is_glob",
+    "load_grid",
+    "parse_assignment",
+    "read_toml",
+    "to_toml",
+    "validate",
+]

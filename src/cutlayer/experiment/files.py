@@ -1,0 +1,106 @@
+"""Experiment files as text: reading, writing and the paths inside them."""
+
+import codecs
+import glob
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from cutlayer.errors import InputError
+from cutlayer.experiment.settings import IN_MEMORY, Experiment
+
+MAX_FILE_BYTES = 1_000_000
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the experiment file {path}: {error.strerror}.") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over 1 MB, the limit for an experiment file.")
+    text = re.sub(r"\r\n?", "\n", _decode(content))
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.{_show_line(text, error)}") from error
+
+
+def _decode(content: bytes) -> str:
+    """Text as editors save it: UTF-8 with or without a mark, UTF-16, or Windows-1252."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
+def _show_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()[:200]
+    if not line:
+        return ""
+    if "\\" in line:
+        hint = " Write a path with forward slashes, or in 'single quotes'."
+    elif re.search("[\u2018\u2019\u201c\u201d]", line):
+        hint = " It has curly quotes: use straight ones."
+    elif re.search(r"=\s*[A-Za-z]", line):
+        hint = ' Text goes in "quotes".'
+    else:
+        hint = ""
+    return f" The line is {line!r}.{hint}"
+
+
+def to_toml(experiment: Experiment) -> str:
+    return tomli_w.dumps(experiment.model_dump(exclude_none=True))
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """`key=value` from the command line: a TOML value, or else a bare string.
+
+    >>> parse_assignment("train.lr=0.1"), parse_assignment("method.name=sfl-v1")
+    (('train.lr', 0.1), ('method.name', 'sfl-v1'))
+    """
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not key or not equals:
+        raise InputError(f"--set {text!r} must have the form key=value, as in train.lr=0.1.")
+    try:
+        parsed = tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        parsed = float(value) if re.fullmatch(r"\.\d+", value) else value
+    return key.replace('"', ""), parsed
+
+
+def is_glob(path: str) -> bool:
+    return any(mark in path for mark in "*?[") and not Path(path).exists()
+
+
+def anchor_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """The settings with every path made absolute, so that they mean the same from any folder."""
+    anchored = dict(flat)
+    for key in ("data.source", "data.test", "model.weights", "model.name"):
+        value = flat.get(key)
+        if not isinstance(value, str) or value in ("", IN_MEMORY):
+            continue
+        if key == "model.name":
+            file, _, function = value.rpartition(":")
+            if file.endswith(".py"):
+                anchored[key] = f"{_anchor(file, base)}:{function}"
+        elif key != "data.source" or not re.fullmatch(r"[\w-]+", value):  # a word names a data set
+            anchored[key] = _anchor(value, base)
+    return anchored
+
+
+def _anchor(path: str, base: Path) -> str:
+    expanded = Path(path).expanduser() if path.startswith("~/") else Path(path)
+    if "\\" in path and not (base / expanded).exists():
+        expanded = Path(path.replace("\\", "/"))  # written on Windows
+    if any(mark in path for mark in "*?[") and not (base / expanded).exists():
+        base = Path(glob.escape(str(base)))
+    return str(base / expanded)

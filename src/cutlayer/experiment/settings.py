@@ -1,0 +1,116 @@
+"""Every setting of an experiment. `None` stands for a default that depends on the data."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+# What `data.source`, `data.test` and `model.name` hold when the API was handed the object itself.
+IN_MEMORY = "<python>"
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**63)]
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, lt=2**63)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+    def with_defaults(self, **defaults: Any) -> Self:
+        """A copy in which these values fill the settings that are still `None`."""
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return self.model_copy(update=unset)
+
+
+class DataSettings(Section):
+    source: Text
+    test: Text | None = None
+    holdout: Share | None = None
+    validation: Share = 0.0
+    clients: Count | None = None
+    partition: Literal["iid", "dirichlet", "shards", "files"] | None = None
+    alpha: Positive = 0.5
+    shards_per_client: Count = 2
+    imbalance: Annotated[float, Field(ge=1)] = 1.0
+
+
+class ModelSettings(Section):
+    name: Text | None = None
+    hidden: list[Count] = Field(default=[200, 200])
+    width: Count | None = None
+    dropout: Share = 0.0
+    weights: Text | None = None
+    cut: str | None = None
+
+
+class MethodSettings(Section):
+    name: Text = "sfl-v1"
+    weighting: Literal["size", "equal"] = "size"
+    order: Literal["step", "client"] = "step"
+    server_lr: Annotated[float, Field(ge=0)] | None = None
+    reuse: Count = 1
+
+
+class TrainSettings(Section):
+    rounds: Count = 50
+    clients_per_round: Count | None = None
+    local_steps: Count | None = None
+    local_epochs: Count | None = None
+    batch_size: Count | Literal["full"] = 32
+    lr: Positive | None = None
+    schedule: Literal["constant", "sqrt", "harmonic"] = "constant"
+    k0: Positive = 100.0
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    momentum: Share = 0.0
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    loss: Literal["cross-entropy", "mse"] = "cross-entropy"
+    sampling: Literal["uniform", "size"] = "uniform"
+    aggregation: Literal["renormalised", "partial", "unbiased"] = "renormalised"
+    output: Literal["last", "mean", "weighted"] = "last"
+    eval_every: Whole = 1
+    dtype: Literal["float32", "float64"] = "float32"
+    device: Text = "auto"
+    engine: Literal["auto", "batched", "eager"] = "auto"
+    threads: Annotated[Count, Field(le=1024)] | None = None
+
+    @property
+    def local_work(self) -> int:
+        """K: a visit's steps, or its epochs."""
+        return self.local_epochs or self.local_steps or 10
+
+    @property
+    def first_lr(self) -> float:
+        if self.lr is not None:
+            return self.lr
+        if self.optimizer != "sgd":
+            return 0.001
+        # Momentum lengthens the step by 1 / (1 - momentum), so the default shortens it again.
+        return round((0.01 if self.loss == "mse" else 0.05) * (1 - self.momentum), 12)
+
+
+class Experiment(Section):
+    seed: Whole = 0
+    data: DataSettings
+    model: ModelSettings = ModelSettings()
+    method: MethodSettings = MethodSettings()
+    train: TrainSettings = TrainSettings()
+
+    def flat(self) -> dict[str, Any]:
+        """Every setting under its dotted key."""
+        flat: dict[str, Any] = {}
+        for name, value in self:
+            if isinstance(value, Section):
+                flat |= {f"{name}.{key}": setting for key, setting in value}
+            else:
+                flat[name] = value
+        return flat
+
+
+KEYS = tuple(Experiment(data=DataSettings(source=IN_MEMORY)).flat())
+SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in KEYS if "." in key))
