@@ -28,6 +28,8 @@ def source_from_objects(data: Data | Mapping[str, Data], origin: str) -> Source:
 
 
 def _examples(data: Data, origin: str) -> Examples:
+    x: Any
+    y: Any
     try:
         if type(data) is TensorDataset:
             x, y = data.tensors

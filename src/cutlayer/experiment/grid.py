@@ -35,8 +35,8 @@ def load_grid(
 ) -> Grid:
     """Read a file or a mapping of the same form. An override also ends its key's sweep."""
     base = source.absolute().parent if isinstance(source, Path) else Path.cwd()
-    flat = dict(_flatten(read_toml(source) if isinstance(source, Path) else source))
-    changes = dict(_flatten(overrides))
+    flat = dict(flatten(read_toml(source) if isinstance(source, Path) else source))
+    changes = dict(flatten(overrides))
     for key in changes:
         flat.pop(_SWEEP + key, None)
         flat.pop(_RIVALS.get(key.removeprefix(_SWEEP), ""), None)
@@ -53,6 +53,7 @@ def load_grid(
             faults += error.faults
     if faults:
         raise InputError(*faults)
+    axes = {key: [anchor_paths({key: v}, base)[key] for v in axes[key]] for key in axes}
     return Grid(axes, anchor_paths(fixed, base), cells)
 
 
@@ -61,6 +62,8 @@ def _axes(swept: Mapping[str, Any]) -> tuple[dict[str, list[Any]], list[str]]:
     for key, values in swept.items():
         if not isinstance(values, list) or not values:
             faults.append(f"{key}: should be a list of one or more values, and is {values!r}.")
+        elif None in values:
+            faults.append(f"{key}: cannot list None.")
         elif len(set(map(repr, values))) < len(values):
             faults.append(f"{key}: lists a value twice.")
         else:
@@ -70,10 +73,10 @@ def _axes(swept: Mapping[str, Any]) -> tuple[dict[str, list[Any]], list[str]]:
     return axes, faults
 
 
-def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", _plain(value)
 

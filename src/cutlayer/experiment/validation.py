@@ -25,14 +25,14 @@ def validate(flat: Mapping[str, Any], check: Check = lambda _: ()) -> Experiment
     known = {key: value for key, value in flat.items() if key in KEYS}
     invalid: dict[str, list[ErrorDetails]] = {}
     try:
-        experiment = _build(known)
+        experiment = Experiment.model_validate(nested(known))
     except ValidationError as error:
         for details in error.errors():
             invalid.setdefault(".".join(map(str, details["loc"][:2])), []).append(details)
         faults += [_invalid_value(key, known.get(key), found) for key, found in invalid.items()]
         # What is left is still worth checking, so that one pass of mending is enough.
         sound = {key: value for key, value in known.items() if key not in invalid}
-        experiment = _build({"data.source": IN_MEMORY} | sound)
+        experiment = Experiment.model_validate(nested({"data.source": IN_MEMORY} | sound))
     for fault in (*_conflicts(experiment), *check(experiment)):
         if invalid.keys().isdisjoint(fault.keys):
             faults.append(fault.message)
@@ -41,12 +41,14 @@ def validate(flat: Mapping[str, Any], check: Check = lambda _: ()) -> Experiment
     return experiment
 
 
-def _build(flat: Mapping[str, Any]) -> Experiment:
-    nested: dict[str, Any] = {section: {} for section in SECTIONS}
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Dotted keys as the sections of a file."""
+    table: dict[str, Any] = {section: {} for section in SECTIONS}
     for key, value in flat.items():
         section, _, name = key.rpartition(".")
-        (nested[section] if section else nested)[name] = value
-    return Experiment.model_validate(nested)
+        if value is not None:
+            (table[section] if section else table)[name] = value
+    return table
 
 
 def _unknown_key(key: str) -> str:

@@ -1,0 +1,38 @@
+"""Split and federated learning on PyTorch. Start with `cutlayer.run`."""
+
+from typing import TYPE_CHECKING, Any
+
+from cutlayer.errors import CutlayerError, DivergenceError, InputError, RunError
+
+if TYPE_CHECKING:
+    from cutlayer.api import Result, cut_points, demo, init, report, run
+
+__all__ = [
+    "CutlayerError",
+    "DivergenceError",
+    "InputError",
+    "Result",
+    "RunError",
+    "cut_points",
+    "demo",
+    "init",
+    "report",
+    "run",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The API is loaded on first use, so that `cutlayer --help` need not wait for torch."""
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("cutlayer")
+    if name in __all__:
+        from cutlayer import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'cutlayer' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,84 @@
+"""Progress bars on standard error. Off a terminal they become a line now and then."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeRemainingColumn,
+)
+
+from cutlayer.experiment import Cell
+from cutlayer.reports.records import label
+from cutlayer.sweep import SweepObserver
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class _Bars(SweepObserver):
+    def __init__(self, bars: Progress) -> None:
+        self._bars, self._said = bars, set[str]()
+        self._name, self._status, self._rounds, self._last_line = "training", "", 0, 0.0
+        self._run: TaskID | None = None
+        self._sweep: TaskID | None = None
+
+    def note(self, text: str) -> None:
+        if text not in self._said:  # a sweep's cells mostly say the same
+            self._said.add(text)
+            self._print(text)
+
+    def entered(self, cell: Cell, index: int, count: int) -> None:
+        self._name = label(cell.values)
+        if self._sweep is None:
+            self._sweep = self._bars.add_task("sweep", total=count, status="")
+        self._bars.update(self._sweep, completed=index)
+
+    def began(self, title: str, done: int, rounds: int) -> None:
+        self.note(title)
+        if done:
+            self._print(f"{self._name}: resumed after round {done} of {rounds}")
+        if self._run is not None:
+            self._bars.remove_task(self._run)
+        self._run = self._bars.add_task(self._name, total=rounds, completed=done, status="")
+        self._status, self._rounds, self._last_line = "", rounds, time.monotonic()
+
+    def advanced(self, metrics: dict[str, Any]) -> None:
+        assert self._run is not None
+        if metrics.get("test_accuracy") is not None:
+            self._status = f", accuracy {metrics['test_accuracy']:.2%}"
+        status = f"loss {metrics['train_loss']:.3g}{self._status}"
+        self._bars.update(self._run, completed=metrics["round"], status=status)
+        overdue = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
+        if metrics["round"] == self._rounds or (overdue and self._bars.disable):
+            self._last_line = time.monotonic()
+            self._print(f"{self._name}: round {metrics['round']}/{self._rounds}, {status}")
+
+    def _print(self, text: str) -> None:
+        self._bars.console.print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+@contextmanager
+def watching(show: bool) -> Iterator[SweepObserver]:
+    if not show:
+        yield SweepObserver()
+        return
+    console = Console(stderr=True)
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[status]}"),
+        console=console,
+        transient=True,
+        refresh_per_second=4,
+        disable=not (console.is_terminal or console.is_jupyter),
+    ) as bars:
+        yield _Bars(bars)

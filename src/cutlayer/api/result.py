@@ -1,0 +1,74 @@
+"""A finished run or sweep, read from its folder."""
+
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from cutlayer import draws
+from cutlayer.errors import InputError
+from cutlayer.experiment import IN_MEMORY, load_grid
+from cutlayer.models import build_module
+from cutlayer.reports.records import group, read_records
+from cutlayer.reports.table import results_table
+from cutlayer.sweep import SweepFolder
+from cutlayer.training import RunFolder
+
+
+class Result:
+    """What `run` returns. `Result(folder)` opens an earlier one."""
+
+    def __init__(self, folder: str | PathLike[str]) -> None:
+        self.folder = Path(folder)
+        self._files = RunFolder(self.folder)
+        summary = self._files.read_summary()
+        if summary is None:
+            raise InputError(f"{self.folder} holds no finished run: it has no summary.json.")
+        self.summary: dict[str, Any] = summary
+
+    def __repr__(self) -> str:
+        return f"Result({str(self.folder)!r})"
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        """An entry for each round. A sweep has none of its own: see `cells`."""
+        return list(self._files.read_metrics())
+
+    @cached_property
+    def cells(self) -> list["Result"]:
+        """A sweep's runs, in order. A single run has none."""
+        if self.summary["kind"] != "sweep":
+            return []
+        return [
+            Result(run.path) for run in SweepFolder(self.folder).cells() if run.summary.exists()
+        ]
+
+    def table(self) -> list[list[str]]:
+        """The report's table of results as text, the header first."""
+        return results_table(group(read_records(self.folder)))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The trained model's tensors, for `load_state_dict`."""
+        if not self._files.model.exists():
+            reason = self.summary.get("error", "It is a sweep: take one of its cells.")
+            raise InputError(f"{self.folder} holds no model. {reason}")
+        return load_file(self._files.model)
+
+    def model(self) -> nn.Module:
+        """The trained model in evaluation mode. A model of your own is built by its file."""
+        weights = self.state_dict()
+        experiment = load_grid(self._files.experiment, {}).cells[0].experiment
+        if experiment.model.name == IN_MEMORY:
+            raise InputError(
+                "This run was handed its model as an object. "
+                "Use your_model.load_state_dict(result.state_dict())."
+            )
+        shape, outputs = tuple(self.summary["input_shape"]), self.summary["outputs"]
+        with draws.borrowed_globals():
+            module = build_module(experiment.model, shape, outputs)
+        module.to(getattr(torch, experiment.train.dtype)).load_state_dict(weights)
+        return module.eval()

@@ -1,0 +1,113 @@
+"""The commands and their options. Nothing here may import torch before a command runs."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import cutlayer
+from cutlayer.cli.output import guarded, show_result, show_summary
+
+app = typer.Typer(
+    help="Split and federated learning on PyTorch. Start with: cutlayer demo",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Where to write. Default: a new folder under runs/."),
+]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.lr=0.1."),
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
+Json = Annotated[bool, typer.Option("--json", help="Print summary.json and nothing else.")]
+NoReport = Annotated[bool, typer.Option("--no-report", help="Do not draw the report.")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"cutlayer {cutlayer.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def _overrides(assignments: list[str] | None) -> dict[str, Any]:
+    from cutlayer.experiment import parse_assignment
+
+    return dict(map(parse_assignment, assignments or ()))
+
+
+@app.command()
+def demo(
+    out: Out = None,
+    changes: Set = None,
+    resume: Resume = False,
+    json: Json = False,
+    no_report: NoReport = False,
+) -> None:
+    """Compare the split methods on built-in data, offline."""
+    with guarded():
+        overrides = _overrides(changes)
+        result = cutlayer.demo(overrides=overrides, out=out, resume=resume, report=not no_report)
+    show_result(result, json)
+
+
+@app.command()
+def init(name: Annotated[Path, typer.Argument(metavar="[NAME]")] = Path("experiment")) -> None:
+    """Write a commented starter experiment to NAME.toml."""
+    with guarded():
+        path = cutlayer.init(name)
+    typer.echo(f"Wrote {path}. Train it with: cutlayer run {shlex.quote(str(path))}")
+
+
+@app.command()
+def run(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The experiment, in TOML.")],
+    out: Out = None,
+    changes: Set = None,
+    resume: Resume = False,
+    json: Json = False,
+    no_report: NoReport = False,
+) -> None:
+    """Train one experiment, or its whole [sweep]."""
+    with guarded():
+        overrides = _overrides(changes)
+        result = cutlayer.run(
+            file, overrides=overrides, out=out, resume=resume, report=not no_report
+        )
+    show_result(result, json)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run or sweep folders.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Default: a single run's own folder, else a new one."),
+    ] = None,
+    json: Annotated[
+        bool, typer.Option("--json", help="Print summary.json, or for several runs a list of them.")
+    ] = False,
+) -> None:
+    """Draw one run, or compare several."""
+    with guarded():
+        summaries = [cutlayer.Result(folder).summary for folder in runs] if json else []
+        page = cutlayer.report(*runs, out=out)
+    typer.echo(f"Report: {page}", err=json)
+    if json:
+        show_summary(summaries if len(summaries) > 1 else summaries[0])

@@ -1,0 +1,254 @@
+"""Rewrites a part's graph to run on stacked weights and inputs, operation by operation."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.utils._pytree import tree_map
+
+from cutlayer.engines.batched import layers
+from cutlayer.models import Part
+from cutlayer.models.graph import argument, operation
+
+_ELEMENTWISE = frozenset(
+    """relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid tanh softplus hardtanh hardswish
+    hardsigmoid exp log sqrt abs neg sin cos clamp pow add sub mul div truediv""".split()  # noqa: SIM905
+)
+_POOLS = {
+    f"{kind}_pool{axes}d": axes + 2
+    for kind in ("max", "avg", "adaptive_max", "adaptive_avg")
+    for axes in (1, 2, 3)
+}
+_CONVOLUTIONS = {"conv1d": 3, "conv2d": 4, "conv3d": 5}
+_SIZES = frozenset(("size", "dim", "numel", "getattr", "sym_size", "sym_numel"))
+
+
+class NotStackableError(Exception):
+    """Its message completes "the batched engine cannot run this model, as ..."."""
+
+
+class _Layout(Enum):
+    SHARED = "the same for every copy"
+    STACKED = "(copy, row, channel, ...)"
+    FOLDED = "(row, copy × channel, ...)"
+
+
+@dataclass(frozen=True)
+class Program:
+    """`run(weights, tape, *inputs)`, all stacked. `fusable` weights can learn from the tape."""
+
+    run: Callable[..., tuple[Any, ...]]
+    trainable: tuple[str, ...]
+    fusable: frozenset[str]
+
+
+def compile_part(part: Part) -> Program:
+    compiler = _Compiler(part)
+    for node in part.code.graph.nodes:
+        if node not in compiler.values:
+            compiler.translate(node)
+    code = fx.GraphModule(part.code, compiler.graph)
+    return Program(code.forward, part.trainable, frozenset(compiler.fusable))
+
+
+class _Compiler:
+    def __init__(self, part: Part) -> None:
+        self.graph = fx.Graph()
+        self.fusable: set[str] = set()
+        weights, noise, *inputs = part.code.graph.find_nodes(op="placeholder")
+        self._weights, self._tape = (
+            self.graph.placeholder("weights"),
+            self.graph.placeholder("tape"),
+        )
+        # Each old node's value, in the layout it was made in and any that it was turned into.
+        self.values = {
+            weights: {_Layout.SHARED: self._weights},
+            noise: {_Layout.SHARED: self._tape},
+        }
+        for node in inputs:
+            layout = _Layout.STACKED if node.meta["has_tensors"] else _Layout.SHARED
+            self.values[node] = {layout: self.graph.placeholder(node.name)}
+        self._trainable = set(part.trainable)
+        self._buffers: set[fx.Node] = set()
+
+    def translate(self, node: fx.Node) -> None:
+        if node.op == "output":
+            self.graph.output(fx.map_arg(node.args[0], self._crossing))
+            return
+        name, place = operation(node), repr(node.meta.get("path") or "the model")
+        if node.op == "call_module" or (name == "seed" and node.next.op == "call_module"):
+            raise NotStackableError(f"{place} cannot be traced")
+        if name == "seed":
+            raise NotStackableError(f"{place} draws random numbers other than dropout's")
+        mutated = node.args[0] if node.meta.get("mutates") else None
+        if "weight" in node.meta or mutated in self._buffers:
+            self._buffers.add(node)
+        elif isinstance(mutated, fx.Node) and name.rstrip("_") not in _ELEMENTWISE:
+            raise NotStackableError(f"{place} changes a tensor in place, with {name}")
+        self.values[node] = self._rewritten(node, name)
+        if isinstance(mutated, fx.Node):
+            self.values[mutated] = self.values[node]
+
+    def _rewritten(self, node: fx.Node, name: str) -> dict[_Layout, fx.Node]:
+        shared, stacked, folded = _Layout
+        inputs = node.all_input_nodes
+        varying = [item for item in inputs if self._layout(item) is not shared]
+        x: Any = argument(node, 0, "input")
+        rank = len(x.meta.get("shape") or ()) if isinstance(x, fx.Node) else 0
+
+        if "weight" in node.meta:
+            return {stacked: self._same_call(node, shared)}
+        if name == "mask":
+            return {stacked: self._layer(layers.mask, self._stacked(node.args[1]), *node.args[2:])}
+        if not varying:
+            return {shared: self._same_call(node, shared)}
+        if not node.meta["has_tensors"]:
+            return {shared: self._size(node, name)}
+        if name == "getitem" and x.meta["shape"] is None:  # an item of a tuple
+            return {stacked: self._same_call(node, stacked)}
+        if name == "contiguous":
+            return self.values[x]
+        if name.rstrip("_") in _ELEMENTWISE and (layout := self._elementwise_layout(node)):
+            return {layout: self._elementwise(node, layout)}
+        if name == "linear" and len(argument(node, 1, "weight").meta["shape"]) == 2:
+            return {stacked: self._linear(node)}
+        if rank == _CONVOLUTIONS.get(name):
+            return {folded: self._convolution(node)}
+        if name == "batch_norm":
+            return {folded: self._batch_norm(node)}
+        if rank == _POOLS.get(name) and node.meta["shape"]:
+            return {folded: self._same_call(node, folded)}
+        if name == "flatten":
+            span = argument(node, 1, "start_dim", 0), argument(node, 2, "end_dim", -1)
+            return {stacked: self._layer(layers.flatten, self._stacked(x), *span)}
+        if name in ("view", "reshape") and len(node.args) > 1:
+            shape = fx.map_arg(node.args[1:], self._crossing)
+            return {stacked: self._layer(layers.reshape, self._stacked(x), *shape)}
+        return {stacked: self._mapped(node)}
+
+    def _layout(self, node: fx.Node) -> _Layout:
+        return next(iter(self.values[node]))
+
+    def _as(self, node: fx.Node, layout: _Layout) -> fx.Node:
+        forms = self.values[node]
+        if layout not in forms:
+            if layout is _Layout.FOLDED:
+                forms[layout] = self._layer(layers.fold, self._as(node, _Layout.STACKED))
+            elif _Layout.FOLDED in forms:
+                forms[layout] = self._layer(layers.unfold, forms[_Layout.FOLDED])
+            else:
+                forms[layout] = self._layer(layers.repeat, forms[_Layout.SHARED])
+        return forms[layout]
+
+    def _stacked(self, node: Any) -> fx.Node | None:
+        return None if node is None else self._as(node, _Layout.STACKED)
+
+    def _crossing(self, node: fx.Node) -> fx.Node:
+        return self._as(node, _Layout.STACKED if node.meta["has_tensors"] else _Layout.SHARED)
+
+    def _arguments(self, node: fx.Node, layout: _Layout) -> Any:
+        """The node's arguments, with those that differ between copies in this layout."""
+
+        def value(item: fx.Node) -> fx.Node:
+            return self._as(
+                item, _Layout.SHARED if self._layout(item) is _Layout.SHARED else layout
+            )
+
+        return fx.map_arg((node.args, node.kwargs), value)
+
+    def _layer(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        return self.graph.call_function(function, (self._tape, *args), kwargs)
+
+    def _same_call(self, node: fx.Node, layout: _Layout) -> fx.Node:
+        return self.graph.create_node(node.op, node.target, *self._arguments(node, layout))
+
+    def _size(self, node: fx.Node, name: str) -> fx.Node:
+        if name not in _SIZES and not name.startswith("_assert"):
+            raise NotStackableError(f"it reads a number out of a tensor, with {name}")
+
+        def one_copy(item: fx.Node) -> fx.Node:
+            if self._layout(item) is _Layout.SHARED:
+                return self._as(item, _Layout.SHARED)
+            return self.graph.call_function(operator.getitem, (self._stacked(item), 0))
+
+        args, kwargs = fx.map_arg((node.args, node.kwargs), one_copy)
+        return self.graph.create_node(node.op, node.target, args, kwargs)
+
+    def _elementwise_layout(self, node: fx.Node) -> _Layout | None:
+        """A layout in which its operands broadcast as they did, if there is one."""
+        shape = node.meta["shape"]
+        operands = [item for item in node.all_input_nodes if item.meta["has_tensors"]]
+        varying = [item for item in operands if self._layout(item) is not _Layout.SHARED]
+        if shape is None or any(len(item.meta["shape"]) != len(shape) for item in varying):
+            return None
+        alike = varying == operands and all(item.meta["shape"][:2] == shape[:2] for item in varying)
+        if alike and self._layout(varying[0]) is _Layout.FOLDED:
+            return _Layout.FOLDED
+        return _Layout.STACKED
+
+    def _elementwise(self, node: fx.Node, layout: _Layout) -> fx.Node:
+        if not node.meta["mutates"] or node in self._buffers:
+            return self._same_call(node, layout)
+        # In place it would overwrite what a linear layer left on the tape.
+        name = operation(node).rstrip("_")
+        args, kwargs = self._arguments(node, layout)
+        if "inplace" in kwargs:
+            return self.graph.create_node(node.op, node.target, args, {**kwargs, "inplace": False})
+        if hasattr(Tensor, name):
+            return self.graph.call_method(name, args, kwargs)
+        return self.graph.call_function(getattr(torch.nn.functional, name), args, kwargs)
+
+    def _linear(self, node: fx.Node) -> fx.Node:
+        x, weight, bias = (argument(node, *slot) for slot in enumerate(("input", "weight", "bias")))
+        own = [item for item in (weight, bias) if item is not None]
+        fusable = all(
+            item.meta.get("weight") in self._trainable and len(item.users) == 1 for item in own
+        )
+        if fusable:
+            self.fusable.update(item.meta["weight"] for item in own)
+        return self._layer(layers.linear, *map(self._stacked, (x, weight, bias)), fusable)
+
+    def _convolution(self, node: fx.Node) -> fx.Node:
+        defaults = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+        x, weight = argument(node, 0, "input"), argument(node, 1, "weight")
+        bias, *geometry, groups = (
+            argument(node, position, name, default)
+            for position, (name, default) in enumerate(defaults.items(), start=2)
+        )
+        tensors = self._as(x, _Layout.FOLDED), self._stacked(weight), self._stacked(bias)
+        geometry, groups = fx.map_arg((geometry, groups), self._crossing)
+        return self._layer(layers.convolution, *tensors, *geometry, groups=groups)
+
+    def _batch_norm(self, node: fx.Node) -> fx.Node:
+        affine, running = ["weight", "bias"], ["running_mean", "running_var"]
+        functional = node.target is torch.nn.functional.batch_norm
+        order = ["input", *(running + affine if functional else affine + running)]
+        given = {name: argument(node, position, name) for position, name in enumerate(order)}
+        defaults = {"training": False, "momentum": 0.1, "eps": 1e-5}
+        options = [argument(node, at, *item) for at, item in enumerate(defaults.items(), start=5)]
+        tensors = [self._stacked(given[name]) for name in affine + running]
+        x = self._as(given["input"], _Layout.FOLDED)
+        return self._layer(layers.batch_norm, x, tensors, *options)
+
+    def _mapped(self, node: fx.Node) -> fx.Node:
+        def axis(item: Any) -> int | None:
+            varies = isinstance(item, fx.Node) and self._layout(item) is not _Layout.SHARED
+            return 0 if varies else None
+
+        function = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
+        args, kwargs = self._arguments(node, _Layout.STACKED)
+        axes = tree_map(axis, (_mutable(node.args), _mutable(node.kwargs)))
+        return self._layer(layers.mapped(function, axes), *args, **kwargs)
+
+
+def _mutable(value: Any) -> Any:
+    """fx's frozen lists and dicts as the plain ones that its generated code passes."""
+    if isinstance(value, dict):
+        return {key: _mutable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_mutable, value))
+    return tuple(map(_mutable, value)) if isinstance(value, tuple) else value

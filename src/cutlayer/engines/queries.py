@@ -1,0 +1,74 @@
+"""What clients can be asked to compute on their own rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from cutlayer import draws
+from cutlayer.data import Rows
+from cutlayer.draws import Indices
+from cutlayer.engines.job import Job
+from cutlayer.engines.losses import row_losses
+from cutlayer.models import Weights
+
+_BATCH_BYTES = 16_000_000
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A model's results on some rows. The last three are zeros in a regression."""
+
+    losses: NDArray[np.float64]
+    labels: Indices
+    predicted: Indices
+    margins: NDArray[np.float64]  # the last class's output minus the first's, for the AUC
+
+    def __len__(self) -> int:
+        return len(self.losses)
+
+    def __getitem__(self, rows: slice) -> Self:
+        return type(self)(*(column[rows] for column in vars(self).values()))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+def score(job: Job, weights: Weights, rows: Rows, indices: Indices) -> Scores:
+    """The first twin's scores, in evaluation mode."""
+    model = {name: tensor[0] for name, tensor in weights.items()}
+    scores = Scores(*(np.zeros(len(indices), kind) for kind in (float, np.int64, np.int64, float)))
+    size = max(32, _BATCH_BYTES // job.network.row_bytes)
+    draws.seed_globals(("evaluation",))  # some models draw even when evaluating
+    for start in range(0, len(indices), size):
+        batch = slice(start, start + size)
+        x, y = rows.take(indices[batch])
+        output = job.network.predict(model, x).reshape(len(y), -1)
+        scores.losses[batch] = row_losses(job.loss, output, y).numpy(force=True)
+        if not torch.is_floating_point(y):
+            scores.labels[batch] = y.numpy(force=True)
+            scores.predicted[batch] = output.argmax(dim=1).numpy(force=True)
+            scores.margins[batch] = (output[:, -1] - output[:, 0]).numpy(force=True)
+    return scores
+
+
+def _scores_of(role: str, job: Job, clients: Sequence[str], weights: Weights) -> dict[str, Scores]:
+    """In one pass over all these clients' rows, since most clients have few."""
+    indices = [getattr(job.federation.clients[name], role) for name in clients]
+    scores = score(job, weights, job.federation.rows, np.concatenate(indices))
+    ends = np.cumsum([len(own) for own in indices])
+    return {
+        name: scores[end - len(own) : end]
+        for name, own, end in zip(clients, indices, ends, strict=True)
+    }
+
+
+QUESTIONS: dict[str, Callable[[Job, Sequence[str], Weights], dict[str, Any]]] = {
+    "holdout scores": partial(_scores_of, "holdout"),
+    "validation scores": partial(_scores_of, "validation"),
+}

@@ -1,0 +1,23 @@
+"""What the engines that hold every client's rows in one process have in common."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlayer.engines.job import Job
+from cutlayer.engines.link import Tally
+from cutlayer.engines.queries import QUESTIONS
+from cutlayer.models import Weights
+
+
+class Simulation:
+    def __init__(self, job: Job) -> None:
+        self._job, self._tally = job, Tally()
+
+    def query(self, question: str, clients: Sequence[str], weights: Weights) -> dict[str, Any]:
+        return QUESTIONS[question](self._job, clients, weights)
+
+    def take_tally(self) -> Tally:
+        tally, self._tally = self._tally, Tally()
+        if self._job.pooled:
+            tally.bytes_up = tally.bytes_down = 0
+        return tally

@@ -1,0 +1,26 @@
+"""The built-in models, the user's own, and cutting either in two."""
+
+from cutlayer.models.cutting import Split, cut_points, split
+from cutlayer.models.graph import Noise, Part, Weights, tensors_in
+from cutlayer.models.loading import build_module, load_weights, model_faults
+from cutlayer.models.network import Network, check_fit, study
+from cutlayer.models.tensors import copy_module
+from cutlayer.models.zoo import with_model_defaults
+
+__all__ = [
+    "Network",
+    "Noise",
+    "Part",
+    "Split",
+    "Weights",
+    "build_module",
+    "check_fit",
+    "copy_module",
+    "cut_points",
+    "load_weights",
+    "model_faults",
+    "split",
+    "study",
+    "tensors_in",
+    "with_model_defaults",
+]

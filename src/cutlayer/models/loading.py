@@ -1,0 +1,118 @@
+"""From `model.name` and `model.weights` to a module."""
+
+import inspect
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from cutlayer import memory
+from cutlayer.errors import InputError, describe, unknown_choice
+from cutlayer.experiment import IN_MEMORY, Fault, ModelSettings
+from cutlayer.models.tensors import canonical_names
+from cutlayer.models.zoo import ZOO, Shape
+
+
+def model_faults(model: ModelSettings) -> Iterator[Fault]:
+    """What can be seen to be wrong without building anything."""
+    if model.name not in (None, IN_MEMORY, *ZOO):
+        file = str(model.name).rpartition(":")[0]
+        if not file.endswith(".py"):
+            own = ' Or name a function of your own, as in "models.py:build".'
+            yield Fault(("model.name",), unknown_choice("model.name", model.name, ZOO) + own)
+        elif not Path(file).is_file():
+            yield Fault(("model.name",), f"model.name: there is no file {file}.")
+    if model.weights and not Path(model.weights).is_file():
+        yield Fault(("model.weights",), f"model.weights: there is no file {model.weights}.")
+
+
+def build_module(settings: ModelSettings, shape: Shape, outputs: int) -> nn.Module:
+    """A new model. Its starting weights come from the global generator."""
+    name = str(settings.name)
+    file, _, function = name.rpartition(":")
+    try:
+        with _within_memory():
+            if name in ZOO:
+                return ZOO[name](shape, outputs, settings)
+            return _build_own(Path(file), function, shape, outputs)
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f" at line {frame.lineno}" for frame in frames if frame.filename == file]
+        place = lines[-1] if lines else ""
+        raise InputError(f"model.name: building {name} failed{place}: {describe(error)}") from error
+
+
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    """Stop a build as its parameters are reserved, before filling them exhausts the machine."""
+    room, total = memory.available(), 0
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        nonlocal total
+        if not nn.parameter.is_lazy(parameter):
+            total += parameter.nbytes * (3 if parameter.requires_grad else 1)
+            memory.require(total, "Training this model", "Use a smaller one.", room)
+
+    with register_module_parameter_registration_hook(count):
+        yield
+
+
+def _build_own(file: Path, function: str, shape: Shape, outputs: int) -> nn.Module:
+    code = ModuleType(f"_cutlayer_model_{file.stem}")
+    code.__file__ = str(file)
+    sys.modules[code.__name__] = code
+    sys.path.insert(0, str(file.parent))  # so that it can import the files beside it
+    try:
+        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(code))
+        build = getattr(code, function, None)
+        if not callable(build):
+            raise InputError(f"model.name: {file} has no function named {function!r}.")
+        accepted = inspect.signature(build).parameters
+        takes_any = any(item.kind is item.VAR_KEYWORD for item in accepted.values())
+        offered = {"input_shape": shape, "classes": outputs}
+        module = build(**{key: offered[key] for key in offered if takes_any or key in accepted})
+    finally:
+        sys.path.remove(str(file.parent))
+    if not isinstance(module, nn.Module):
+        kind = type(module).__name__
+        raise InputError(f"model.name: {function}() must return an nn.Module, not {kind}.")
+    return module
+
+
+def load_weights(module: nn.Module, path: Path) -> None:
+    try:
+        stored = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"model.weights: {path} is not a safetensors file ({describe(error)}). "
+            "Write one with safetensors.torch.save_model(model, path)."
+        ) from error
+    wanted, canonical = module.state_dict(), canonical_names(module)
+    # Of tensors that are tied, a file needs to hold only one.
+    given = {canonical.get(name, name) for name in stored}
+    misfits = {
+        "lacks": [name for name in wanted if canonical.get(name, name) not in given],
+        "has tensors that the model does not:": [name for name in stored if name not in wanted],
+        "has the wrong shape for": [
+            f"{name} ({tuple(tensor.shape)}, not {tuple(wanted[name].shape)})"
+            for name, tensor in stored.items()
+            if name in wanted and tensor.shape != wanted[name].shape
+        ],
+    }
+    faults = [
+        f"model.weights: {path} {misfit} {', '.join(names[:8])}{' and more' * (len(names) > 8)}."
+        for misfit, names in misfits.items()
+        if names
+    ]
+    if faults:
+        raise InputError(*faults)
+    module.load_state_dict(stored, strict=False)

@@ -1,0 +1,119 @@
+"""A module, with all that the engines need to know about it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from cutlayer.errors import InputError, describe
+from cutlayer.models.graph import Part, Sealed, Weights
+from cutlayer.models.tensors import Inventory, copy_module, named_tensors, take_inventory
+from cutlayer.models.tracing import Trace, Tracing
+
+
+@dataclass(frozen=True)
+class Network:
+    module: nn.Module  # in training mode, and never changed
+    evaluator: Sealed  # the same in evaluation mode
+    inventory: Inventory
+    trace: Trace
+    reference: Part  # the module itself, unless its draws need the graph to key them
+    example: Tensor
+    output_shape: tuple[int, ...]
+    row_bytes: int  # the memory that a training step takes for each row
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return any(isinstance(part, _BatchNorm) and part.training for part in self.module.modules())
+
+    def start(self) -> Weights:
+        """The tensors that training changes, as they begin."""
+        tensors = self.reference.select(named_tensors(self.module))
+        contiguous = torch.contiguous_format
+        return {name: t.detach().clone(memory_format=contiguous) for name, t in tensors.items()}
+
+    def predict(self, weights: Weights, x: Tensor) -> Tensor:
+        weights = weights | {name: weights[name].clone() for name in self.inventory.buffers}
+        with torch.no_grad():
+            output: Tensor = self.evaluator(self._under_every_name(weights), x)
+        return output
+
+    def state_dict(self, weights: Weights) -> Weights:
+        """The whole model under the module's own names, frozen and tied tensors included."""
+        trained = self._under_every_name(weights)
+        own = self.module.state_dict()
+        return {name: trained.get(name, t) for name, t in own.items() if isinstance(t, Tensor)}
+
+    def _under_every_name(self, weights: Weights) -> Weights:
+        return {name: weights[first] for name, first in self.inventory.aliases.items()}
+
+
+def check_fit(module: nn.Module, example: Tensor) -> None:
+    """Run the module once, which also gives lazy layers their shapes."""
+    try:
+        with torch.no_grad():
+            output = module(example.clone())
+    except Exception as error:
+        raise InputError(
+            f"The model does not fit the data: rows of shape {tuple(example.shape[1:])} "
+            f"gave {describe(error)}"
+        ) from error
+    if not isinstance(output, Tensor):
+        raise InputError(f"The model must return one tensor, and returns {type(output).__name__}.")
+    if output.shape[:1] != example.shape[:1]:
+        raise InputError(
+            f"The model does not fit the data: for {len(example)} rows of shape "
+            f"{tuple(example.shape[1:])} its output has shape {tuple(output.shape)}."
+        )
+
+
+def study(module: nn.Module, example: Tensor) -> Network:
+    """Try and trace the module, which the network then owns, on a batch of three rows."""
+    module.train()
+    check_fit(copy_module(module, share_parameters=True), example)
+    inventory = take_inventory(module, example)
+    if not inventory.trainable:
+        raise InputError("The model has no trainable parameter.")
+    tensors = named_tensors(module)
+    if broken := [name for name in inventory.trainable if not tensors[name].isfinite().all()]:
+        raise InputError(f"The model starts with NaN or infinite weights, in {broken[0]}.")
+    try:
+        (_, smaller), (output, larger) = (_trial(module, x) for x in (example[:2], example))
+    except Exception as error:
+        raise InputError(f"A trial training step on the model gave {describe(error)}") from error
+
+    tracing = Tracing(module, inventory, [example, example[:2]])
+    trace = tracing.best()
+    random = any(node.meta.get("draws") for node in trace.whole.code.graph.nodes)
+    evaluator = Sealed(copy_module(module, share_parameters=True))
+    evaluator.eval()
+    return Network(
+        module=module,
+        evaluator=evaluator,
+        inventory=inventory,
+        trace=trace,
+        reference=trace.whole if random else tracing.untraced().whole,
+        example=example,
+        output_shape=tuple(output.shape[1:]),
+        row_bytes=max(larger - smaller, 0) + example[0].nbytes + output[0].nbytes,
+    )
+
+
+def _trial(module: nn.Module, x: Tensor) -> tuple[Tensor, int]:
+    """One training step's output, and the bytes that it kept for its backward pass."""
+    kept: dict[int, int] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        kept[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()
+
+    trial = copy_module(module, share_parameters=True)
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        trial(x.clone())
+    output = trial(x.clone())  # again, since the hooks hide in-place faults from autograd
+    trainable = [parameter for parameter in trial.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(output.sum(), trainable, allow_unused=True)
+    if any(gradient is not None and gradient.is_sparse for gradient in gradients):
+        raise ValueError("sparse gradients are not supported, so set sparse=False")
+    return output, sum(kept.values())

@@ -1,0 +1,191 @@
+"""The figures. Each is left out when the runs hold nothing for it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
+
+from cutlayer.reports.records import Group, Record, Values
+from cutlayer.reports.style import looks, new_axes, shortened
+
+_MOST_TICKS = 25
+MOST_GROUPS = 28  # after that the colours and dashes repeat
+
+
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    caption: str
+    axes: Axes
+
+
+def plots(groups: Sequence[Group]) -> Iterator[Plot]:
+    groups = groups[:MOST_GROUPS]
+    seeds = any(len(group.scored) > 1 for group in groups)
+    band = " Lines are means over seeds, and bands span the lowest to the highest." * seeds
+    score = "test_accuracy" if _has(groups, "test_accuracy") else "test_loss"
+    for key in ("test_accuracy", "test_loss", "train_loss"):
+        if _has(groups, key):
+            what = "each round's batches" if key == "train_loss" else "the test rows"
+            axes = _curves(groups, "round", key)
+            yield Plot(key, _NAMES[key], f"On {what}.{band}", axes)
+    sending = [group for group in groups if group.curve("bytes").any()]
+    if sending and _has(sending, score):
+        caption = f"Every tensor that crossed the link, in both directions.{band}"
+        title = f"{_NAMES[score]} against bytes sent"
+        yield Plot("bytes", title, caption, _curves(sending, "bytes", score))
+
+    scored = [group for group in groups if group.scored]
+    if not scored:
+        return
+    first = scored[0].scored[0]
+    if first.summary["classes"]:
+        caption = f"Each client's training rows ({scored[0].label}, seed {first.settings['seed']})."
+        yield Plot("class_mix", "Class mix", caption, _class_mix(first))
+    if axes_or_none := _per_class(scored):
+        caption = "On the test rows." + " Means over seeds, with the range." * seeds
+        yield Plot("per_class", "Accuracy by class", caption, axes_or_none)
+    if axes_or_none := _per_client(scored, score.removeprefix("test_")):
+        caption = f"On the client's {first.summary['per_client_basis']}."
+        if "mix" in caption:
+            caption = "An estimate: the test accuracy of each class, weighted by the client's mix."
+        caption += " Each group's first seed, since the seed changes the partition." * seeds
+        title = f"{score.removeprefix('test_').capitalize()} by client"
+        yield Plot("per_client", title, caption, axes_or_none)
+
+
+_NAMES = {"test_accuracy": "Test accuracy", "test_loss": "Test loss", "train_loss": "Training loss"}
+
+
+def _has(groups: Sequence[Group], key: str) -> bool:
+    return any(np.isfinite(group.curve(key)).any() for group in groups)
+
+
+def _curves(groups: Sequence[Group], across: str, key: str) -> Axes:
+    axes, handles = new_axes(), []
+    scale = 100 if key == "test_accuracy" else 1
+    for group, (colour, dash, marker) in zip(groups, looks(), strict=False):
+        values = group.curve(key) * scale
+        known = np.isfinite(values).all(axis=0)
+        x, values = group.curve(across).mean(axis=0)[known], values[:, known]
+        dots: Any = {"marker": marker, "markersize": 3.5} if len(x) <= 10 else {}
+        handles += axes.plot(x, values.mean(axis=0), color=colour, linestyle=dash, **dots)
+        if len(values) > 1:
+            axes.fill_between(x, values.min(0), values.max(0), color=colour, alpha=0.16, lw=0)
+    if across == "bytes":
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
+        low, high = axes.get_xlim()
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        if high / low < 20:
+            axes.set_xscale("linear")
+            axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
+            axes.xaxis.set_major_locator(MaxNLocator(5))
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    low, high = axes.dataLim.intervaly
+    if scale == 1 and low > 0 and high / low > 30:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.set_xlabel("Round" if across == "round" else "Bytes sent")
+    axes.set_ylabel(_NAMES[key] + " (%)" * (scale > 1))
+    _legend(axes, handles, [group.label for group in groups])
+    return axes
+
+
+def _class_mix(record: Record) -> Axes:
+    axes, classes, clients = new_axes(), record.summary["classes"], record.summary["per_client"]
+    counts = np.array([client["class_counts"] for client in clients]).T
+    if len(classes) > 20 or len(clients) > 200:
+        image = axes.imshow(counts, aspect="auto", cmap="Blues", interpolation="antialiased")
+        axes.figure.colorbar(image, label="Training rows")
+        axes.grid(False)
+        axes.set_ylabel("Class (position)")
+    else:
+        colours = colormaps["tab10" if len(classes) <= 10 else "tab20"]
+        tops, handles = counts.cumsum(axis=0), []
+        for index, top in enumerate(tops):
+            # One stepped outline with gaps is far quicker to draw than a bar for each client.
+            edges = (np.arange(len(clients))[:, None] + [-0.42, 0.42]).ravel()
+            high, low = (np.insert(v, range(1, len(v)), 0) for v in (top, top - counts[index]))
+            handles.append(axes.stairs(high, edges, baseline=low, fill=True, color=colours(index)))
+        axes.set_ylabel("Training rows")
+        labels = [shortened(label, 14) for label in classes]
+        place: Any = {"loc": "outside right center", "ncols": 1 + (len(classes) > 10)}
+        axes.figure.legend(handles[::-1], labels[::-1], title="Class", handlelength=1, **place)
+    _name_ticks(axes, "Client", [client["name"] for client in clients])
+    return axes
+
+
+def _per_class(groups: Sequence[Group]) -> Axes | None:
+    classes = groups[0].scored[0].summary["classes"]
+    series = {
+        group.label: _table([r.summary["per_class"] for r in group.scored], "accuracy") * 100
+        for group in groups
+        if all(record.summary["classes"] == classes for record in group.scored)
+    }
+    return _dots(groups, series, "Class", classes, "Accuracy (%)")
+
+
+def _per_client(groups: Sequence[Group], key: str) -> Axes | None:
+    clients = {group.label: group.scored[0].summary["per_client"] for group in groups}
+    names = list(dict.fromkeys(client["name"] for own in clients.values() for client in own))
+    series = {}
+    for label, own in clients.items():
+        by_name = {client["name"]: client for client in own}
+        series[label] = _table([[by_name.get(name, {}) for name in names]], key)
+    if key == "loss":
+        return _dots(groups, series, "Client", names, "Loss")
+    percent = {label: values * 100 for label, values in series.items()}
+    return _dots(groups, percent, "Client", names, "Accuracy (%)")
+
+
+def _table(seeds: Sequence[Sequence[dict[str, Any]]], key: str) -> Values:
+    return np.array([[entry.get(key) for entry in seed] for seed in seeds], float)
+
+
+def _dots(
+    groups: Sequence[Group], series: dict[str, Values], across: str, names: list[Any], up: str
+) -> Axes | None:
+    if not any(np.isfinite(values).any() for values in series.values()):
+        return None
+    axes, handles = new_axes(), []
+    size = 4 if len(names) * len(series) <= 120 else 2
+    for index, (group, (colour, _, marker)) in enumerate(zip(groups, looks(), strict=False)):
+        if group.label not in series:
+            continue
+        values = np.ma.masked_invalid(series[group.label])
+        x = np.arange(len(names)) + 0.6 * ((index + 0.5) / len(groups) - 0.5)
+        dense = len(names) > 500
+        handles += axes.plot(x, values.mean(0), marker, color=colour, ms=size, rasterized=dense)
+        if len(values) > 1:
+            axes.vlines(x, values.min(0), values.max(0), color=colour, lw=0.8, rasterized=dense)
+    axes.set_ylabel(up)
+    _name_ticks(axes, across, names)
+    _legend(axes, handles, list(series))
+    return axes
+
+
+def _name_ticks(axes: Axes, title: str, names: Sequence[Any]) -> None:
+    stride = 1 if len(names) <= _MOST_TICKS else -(-len(names) // 10)
+    labels = [shortened(name, 16) for name in names[::stride]]
+    slant: Any = {"rotation": 45, "ha": "right"} if len("  ".join(labels)) > 72 else {}
+    axes.set_xticks(range(0, len(names), stride), labels, **slant)
+    axes.set_xlim(-0.6, len(names) - 0.4)
+    axes.set_xlabel(title)
+
+
+def _legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
+    """Above the plot, where it hides nothing. The figure grows to make room."""
+    labels = [shortened(label, 60) for label in labels]
+    columns = max(1, min(len(labels), 72 // (max(map(len, labels)) + 7)))
+    figure = axes.get_figure(root=True)
+    assert figure
+    figure.set_figheight(figure.get_figheight() + 0.17 * (-(-len(labels) // columns) - 1))
+    figure.legend(handles, labels, loc="outside upper center", ncols=columns, columnspacing=1.2)

@@ -1,0 +1,73 @@
+"""One self-contained page, and its figures as files."""
+
+import base64
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from cutlayer.reports.figures import MOST_GROUPS, plots
+from cutlayer.reports.records import Record, group, varying_keys
+from cutlayer.reports.style import house_style, rendered
+from cutlayer.reports.table import results_table
+from cutlayer.training import storage
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("cutlayer.reports", "."),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def write_report(records: Sequence[Record], folder: Path, formats: Sequence[str]) -> Path:
+    """Figures are saved as SVG, and in each of `formats`."""
+    groups, figures = group(records), []
+    (folder / "figures").mkdir(parents=True, exist_ok=True)
+    with house_style():
+        for plot in plots(groups):
+            figure = plot.axes.get_figure(root=True)
+            assert figure
+            files = {kind: rendered(figure, kind) for kind in ("svg", *formats)}
+            for kind, content in files.items():
+                with storage.replacing(folder / "figures" / f"{plot.name}.{kind}") as draft:
+                    draft.write_bytes(content)
+            figures.append((plot, base64.b64encode(files["svg"]).decode()))
+
+    varying = varying_keys(records)
+    settings = {
+        key: list(dict.fromkeys(str(r.settings[key]) for r in records if key in r.settings))
+        for key in dict.fromkeys([*varying, *records[0].settings])
+    }
+    page = _TEMPLATES.get_template("page.html").render(
+        title=_title(settings),
+        table=results_table(groups),
+        several_seeds=any(len(one.scored) > 1 for one in groups),
+        notes=_notes(records, len(groups)),
+        figures=figures,
+        settings=settings,
+        varying=varying,
+        summaries=[record.summary for record in records if record.summary],
+    )
+    storage.write_text(folder / "report.html", page)
+    return folder / "report.html"
+
+
+def _title(settings: dict[str, list[str]]) -> str:
+    methods, models, sources = (
+        ", ".join(Path(value).name for value in settings[key])
+        for key in ("method.name", "model.name", "data.source")
+    )
+    return f"{methods}: {models} on {sources}"
+
+
+def _notes(records: Sequence[Record], groups: int) -> list[str]:
+    notes = [note for record in records for note in record.summary.get("notes", ())]
+    for record in records:
+        if not record.complete:
+            reason = record.summary.get("error", "It has not finished.")
+            notes.append(f"{record.folder.name}: {reason}")
+    if groups > MOST_GROUPS:
+        notes.append(f"The figures show the first {MOST_GROUPS} of the {groups} groups.")
+    return list(dict.fromkeys(notes))

@@ -1,0 +1,100 @@
+"""Run folders as read for drawing, grouped so that only the seed differs within a group."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cutlayer.errors import InputError
+from cutlayer.experiment import read_toml
+from cutlayer.experiment.grid import flatten
+from cutlayer.sweep import SweepFolder
+from cutlayer.training import RunFolder
+
+Values = NDArray[np.float64]
+_CURVES = ("round", "train_loss", "test_loss", "test_accuracy", "bytes_up", "bytes_down")
+
+
+@dataclass(frozen=True)
+class Record:
+    folder: Path
+    settings: dict[str, Any]
+    summary: dict[str, Any]  # empty while the run is unfinished
+    curves: dict[str, Values]  # by round; NaN where it was not evaluated
+
+    @property
+    def complete(self) -> bool:
+        return self.summary.get("status") == "complete"
+
+
+@dataclass(frozen=True)
+class Group:
+    label: str
+    records: list[Record]
+
+    @property
+    def scored(self) -> list[Record]:
+        return [record for record in self.records if record.complete]
+
+    def curve(self, key: str) -> Values:
+        """(seed, round). Failed seeds count only if none finished, and as far as all go."""
+        curves = [record.curves[key] for record in self.scored or self.records]
+        return np.stack([curve[: min(map(len, curves))] for curve in curves])
+
+
+def read_records(path: Path) -> list[Record]:
+    """A run's folder gives one, and a sweep's gives those of its cells that have begun."""
+    sweep = SweepFolder(path)
+    folders = sweep.cells() if sweep.marker.exists() else [RunFolder(path)]
+    records = [_read(run) for run in folders if run.metrics.exists() and run.experiment.exists()]
+    if not records:
+        raise InputError(f"{path} holds no run: it needs experiment.toml and metrics.jsonl.")
+    return records
+
+
+def _read(folder: RunFolder) -> Record:
+    table = [[line.get(key) for key in _CURVES] for line in folder.read_metrics()]
+    curves = dict(zip(_CURVES, np.array(table, float).reshape(-1, len(_CURVES)).T, strict=True))
+    curves["bytes"] = np.cumsum(curves["bytes_up"] + curves["bytes_down"])
+    summary = folder.read_summary() or {}
+    if summary.get("rounds") != len(table):  # it was resumed for longer, and has not finished
+        summary = {}
+    return Record(folder.path, dict(flatten(read_toml(folder.experiment))), summary, curves)
+
+
+def varying_keys(records: Sequence[Record]) -> list[str]:
+    keys = dict.fromkeys(key for record in records for key in record.settings)
+    return [key for key in keys if len({repr(r.settings.get(key)) for r in records}) > 1]
+
+
+def group(records: Sequence[Record]) -> list[Group]:
+    keys = [key for key in varying_keys(records) if key != "seed"]
+
+    def kinds(among: Sequence[str]) -> int:
+        return len({repr([record.settings.get(key) for key in among]) for record in records})
+
+    # A label names only the settings that it takes to tell the groups apart.
+    for key in sorted(keys, key=lambda key: key.endswith(".name")):
+        if kinds([other for other in keys if other != key]) == kinds(keys):
+            keys.remove(key)
+    keys.sort(key=lambda key: key != "method.name")
+    groups: dict[str, list[Record]] = {}
+    for record in records:
+        values = {key: record.settings[key] for key in keys if key in record.settings}
+        groups.setdefault(label(values) or record.settings["method.name"], []).append(record)
+    return [Group(name, members) for name, members in groups.items()]
+
+
+def label(values: dict[str, Any]) -> str:
+    """Settings in a few words.
+
+    >>> label({"method.name": "ssl", "train.lr": 0.1})
+    'ssl, lr 0.1'
+    """
+    return ", ".join(
+        str(value) if key.endswith(".name") else f"{key.rpartition('.')[2]} {value}"
+        for key, value in values.items()
+    )

@@ -1,0 +1,67 @@
+"""How figures look, and how they are saved."""
+
+import io
+import itertools
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
+_DASHES = ("-", "--", ":", "-.")
+_MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*")
+_SETTINGS: Any = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.linewidth": 0.6,
+    "axes.grid": True,
+    "axes.grid.axis": "y",
+    "grid.color": "#e4e4e4",
+    "grid.linewidth": 0.6,
+    "lines.linewidth": 1.4,
+    "legend.frameon": False,
+    "legend.fontsize": 8,
+    "savefig.dpi": 200,
+    "pdf.fonttype": 42,  # publishers refuse the default Type 3 fonts
+    "svg.hashsalt": "cutlayer",
+    "text.parse_math": False,  # a dollar sign in a user's label is a dollar sign
+    "text.usetex": False,
+}
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def new_axes() -> Axes:
+    return Figure(figsize=(4.6, 3.1), layout="constrained").add_subplot()
+
+
+def looks() -> Iterator[tuple[str, str, str]]:
+    """A colour, a dash and a marker for each group in turn."""
+    lines = itertools.cycle(itertools.product(_DASHES, _COLOURS))
+    for (dash, colour), marker in zip(lines, itertools.cycle(_MARKERS), strict=False):
+        yield colour, dash, marker
+
+
+def shortened(text: object, length: int) -> str:
+    text = "".join(mark if mark.isprintable() else " " for mark in str(text))
+    return text if len(text) <= length else f"{text[: length // 2]}…{text[1 - length // 2 :]}"
+
+
+def rendered(figure: Figure, kind: str) -> bytes:
+    content = io.BytesIO()
+    undated = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(kind)
+    figure.savefig(content, format=kind, metadata=undated)
+    figure.set_layout_engine("none")  # the next format can reuse the layout
+    return content.getvalue()

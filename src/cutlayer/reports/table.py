@@ -1,0 +1,44 @@
+"""The table of results, as text, for the page and for the terminal."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from cutlayer.memory import in_units
+from cutlayer.reports.records import Group, Record
+
+_SCORES = {
+    "Accuracy (%)": ("test_accuracy", 100, ".2f"),
+    "Balanced (%)": ("balanced_accuracy", 100, ".2f"),
+    "AUC": ("auc", 1, ".3f"),
+    "Test loss": ("test_loss", 1, ".3g"),
+}
+_NOTHING = "–"
+
+
+def results_table(groups: Sequence[Group]) -> list[list[str]]:
+    """A header and a row for each group: the mean of its finished seeds ± their deviation."""
+    columns = {"Run": [group.label for group in groups]}
+    if any(len(group.records) > 1 or not group.scored for group in groups):
+        columns["Finished"] = [f"{len(group.scored)} of {len(group.records)}" for group in groups]
+    for title, score in _SCORES.items():
+        columns[title] = [_score(group.scored, *score) for group in groups]
+    columns["Sent"] = [_mean(group, ("bytes_up", "bytes_down"), in_units) for group in groups]
+    columns["Training"] = [_mean(group, ("seconds",), "{:.1f} s".format) for group in groups]
+    shown = [[title, *cells] for title, cells in columns.items() if set(cells) != {_NOTHING}]
+    return [list(row) for row in zip(*shown, strict=True)]
+
+
+def _score(records: Sequence[Record], key: str, scale: int, form: str) -> str:
+    values = [record.summary[key] * scale for record in records if record.summary[key] is not None]
+    if not values:
+        return _NOTHING
+    if len(values) == 1:
+        return f"{values[0]:{form}}"
+    spread = f"{np.std(values, ddof=1):{form.replace('3g', '2g')}}"
+    return f"{np.mean(values):{form}} ± {spread}"
+
+
+def _mean(group: Group, keys: Sequence[str], show: Callable[[float], str]) -> str:
+    totals = [sum(record.summary[key] for key in keys) for record in group.scored]
+    return show(float(np.mean(totals))) if totals else _NOTHING

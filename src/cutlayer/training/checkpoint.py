@@ -1,0 +1,129 @@
+"""A run between two rounds, in one safetensors file."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from cutlayer.errors import InputError, describe
+from cutlayer.methods import State
+from cutlayer.models import Weights
+from cutlayer.training import storage
+from cutlayer.training.setup import Setup
+
+# A run may go on for longer, and its files may move: their contents are compared instead.
+_FREE_TO_CHANGE = {"train.rounds", "data.source", "data.test", "model.weights"}
+
+
+@dataclass(frozen=True)
+class Progress:
+    rounds: int  # finished
+    state: State
+    average: Weights  # of the rounds' models, unless `train.output` is "last"
+
+    @property
+    def output(self) -> Weights:
+        return self.average or self.state.model
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What must stay the same for a resumed run to equal an unbroken one."""
+
+    settings: dict[str, Any]
+    data: str
+    model: str
+    machine: str
+
+    @classmethod
+    def of(cls, setup: Setup) -> "Identity":
+        federation, network = setup.job.federation, setup.job.network
+        tensors = [federation.rows.x, federation.rows.y]
+        if federation.test is not None:
+            tensors += [federation.test.x, federation.test.y]
+        for client in federation.clients.values():
+            tensors += map(torch.from_numpy, (client.train, client.validation, client.holdout))
+        model = network.state_dict(network.start())
+        frozen = [tensor for name, tensor in model.items() if name not in network.inventory.aliases]
+        shapes = {name: list(tensor.shape) for name, tensor in model.items()}
+        return cls(
+            settings=setup.experiment.flat(),
+            data=_digest(list(federation.clients), tensors),
+            model=_digest(shapes, frozen),
+            machine=f"the {setup.choice.name} engine on {network.example.device.type}",
+        )
+
+    def differences(self, now: "Identity") -> Iterator[str]:
+        changed = [
+            f"{key} was {was!r} and is now {now.settings[key]!r}"
+            for key, was in self.settings.items()
+            if key not in _FREE_TO_CHANGE and _portable(was) != _portable(now.settings[key])
+        ]
+        yield from changed
+        if not changed and self.data != now.data:
+            yield "the data has changed"
+        if not changed and self.model != now.model:
+            yield "the model's layers or frozen weights have changed"
+
+
+def _portable(setting: Any) -> Any:
+    return Path(setting).name if isinstance(setting, str) else setting
+
+
+def _digest(description: Any, tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(description).encode())
+    for tensor in filter(Tensor.numel, tensors):
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def save(path: Path, progress: Progress, identity: Identity) -> None:
+    state = progress.state
+    groups = {"model": state.model, "server": state.server, "average": progress.average}
+    groups |= {f"client{index}": own for index, own in enumerate(state.clients.values())}
+    tensors = {f"{group}/{name}": t for group, own in groups.items() for name, t in own.items()}
+    header = {
+        "format": storage.FORMAT,
+        "rounds": progress.rounds,
+        "clients": list(state.clients),
+        "identity": asdict(identity),
+    }
+    storage.write_tensors(path, tensors, {"cutlayer": json.dumps(header)})
+
+
+def read_header(path: Path) -> tuple[int, Identity]:
+    """The rounds that it has finished, and the run that it belongs to."""
+    with _opened(path) as (_, header):
+        return header["rounds"], Identity(**header["identity"])
+
+
+def load(path: Path, device: torch.device) -> Progress:
+    with _opened(path) as (file, header):
+        groups: dict[str, Weights] = {}
+        for key in file.keys():  # noqa: SIM118 - not a dict
+            group, _, name = key.partition("/")
+            groups.setdefault(group, {})[name] = file.get_tensor(key).to(device, copy=True)
+        clients = {name: groups.get(f"client{i}", {}) for i, name in enumerate(header["clients"])}
+        state = State(groups["model"], groups.get("server", {}), clients)
+        return Progress(header["rounds"], state, groups.get("average", {}))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads(file.metadata()["cutlayer"])
+            storage.require_known_format(header["format"], path)
+            yield file, header
+    except (OSError, SafetensorError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"The checkpoint {path} is damaged ({describe(error)}). "
+            "Restore it from a copy, or start again with another --out."
+        ) from error

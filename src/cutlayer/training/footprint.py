@@ -1,0 +1,44 @@
+"""An estimate of a run's memory, so that one that cannot fit is refused before it starts."""
+
+import torch
+
+from cutlayer import memory
+from cutlayer.engines import Job
+from cutlayer.engines.link import size_of
+from cutlayer.experiment import Experiment
+from cutlayer.methods import Method
+
+# The old and new state, a working copy, its gradient, its change and the sum of changes.
+_MODEL_COPIES = 6
+_BYTES_PER_PLANNED_STEP = 150
+
+
+def require_room(experiment: Experiment, method: Method, job: Job) -> None:
+    train, sizes = experiment.train, job.federation.sizes.values()
+    tensors = job.network.module.state_dict() | dict(job.network.module.named_buffers())
+    moments, active = len(job.optimizer.moments), train.clients_per_round or len(sizes)
+    model = size_of([tensors[name] for name in set(job.network.inventory.aliases.values())])
+    front = size_of(job.client_part.select(tensors))
+
+    largest = sum(sizes) if job.pooled else max(sizes)
+    rows = largest if train.batch_size == "full" else train.batch_size
+    if train.batch_size == "full":
+        per_unit = _BYTES_PER_PLANNED_STEP
+    elif train.local_epochs:
+        rows, typical = min(rows, largest), sum(sizes) // len(sizes) + 1
+        per_unit = 8 * typical + _BYTES_PER_PLANNED_STEP * -(-typical // rows)
+    else:
+        per_unit = 24 * rows + _BYTES_PER_PLANNED_STEP
+
+    # Each need, under the advice that shrinks it.
+    needs = {
+        "Use a smaller model.": model * (_MODEL_COPIES + moments + (train.output != "last")),
+        "Lower train.batch_size.": rows * job.network.row_bytes * 3 // 2,
+        'Lower train.clients_per_round, cut earlier, or set method.order = "client".': (
+            (method.fronts_at_once(experiment) - 1) * front * (1 + moments)
+        ),
+        "Lower train.local_steps or train.local_epochs.": active * train.local_work * per_unit,
+    }
+    device = job.network.example.device
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+    memory.require(sum(needs.values()), "This run", max(needs, key=needs.__getitem__), room)

@@ -1,0 +1,84 @@
+"""The round loop."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from cutlayer.errors import DivergenceError, RunError, describe
+from cutlayer.training.checkpoint import Progress
+from cutlayer.training.evaluation import loss_and_accuracy, score_test_rows
+from cutlayer.training.output import updated_average
+from cutlayer.training.setup import Setup
+
+# At most about a twentieth of the time goes on saving, and a kill loses about this many seconds.
+_WORK_PER_SAVE, _SECONDS_BETWEEN_SAVES = 20, 2.0
+
+
+def first_progress(setup: Setup) -> Progress:
+    model = {name: tensor[None] for name, tensor in setup.job.network.start().items()}
+    return Progress(0, setup.method.start(model, setup.context), {})
+
+
+def next_round(setup: Setup, progress: Progress) -> tuple[Progress, dict[str, Any]]:
+    """The run one round on, and that round's metrics. `progress` is left as it was."""
+    train, number = setup.experiment.train, progress.rounds + 1
+    began = time.perf_counter()
+    visits = setup.visits(progress.rounds)
+    state = setup.method.round(progress.state, visits, setup.context)
+    tally = setup.context.engine.take_tally()
+    loss = tally.mean_loss  # before the clock is read, since this waits for a GPU
+    metrics = {
+        "round": number,
+        "clients": [visit.client for visit in visits],
+        "seconds": time.perf_counter() - began,
+        "train_loss": loss,
+        "bytes_up": tally.bytes_up,
+        "bytes_down": tally.bytes_down,
+    }
+    _require_finite(setup, number, "training loss", [loss])
+    # A buffer may begin infinite, as a running minimum or an attention mask does.
+    changed = (t for name, t in state.model.items() if progress.state.model[name].sum().isfinite())
+    _require_finite(setup, number, "weights", (float(tensor.sum()) for tensor in changed))
+
+    after = Progress(number, state, updated_average(train, progress.average, state.model, number))
+    if number == train.rounds or (train.eval_every and number % train.eval_every == 0):
+        scores = score_test_rows(setup, after.output)
+        _require_finite(setup, number, "test loss", [scores.losses.sum()])
+        metrics |= loss_and_accuracy(scores, len(setup.job.federation.classes), "test_")
+    return after, metrics
+
+
+def _require_finite(setup: Setup, number: int, what: str, values: Iterable[float]) -> None:
+    if not all(map(math.isfinite, values)):
+        raise DivergenceError(
+            f"Training diverged in round {number}: the {what} stopped being finite. "
+            f"Try a train.lr below {setup.experiment.train.lr:g}, or rescale the data."
+        )
+
+
+def run_rounds(
+    setup: Setup,
+    progress: Progress,
+    record: Callable[[dict[str, Any]], None],
+    save: Callable[[Progress], None],
+) -> Progress:
+    """However it ends, short of a kill, the last whole round is saved."""
+    due = time.monotonic() + _SECONDS_BETWEEN_SAVES
+    try:
+        while progress.rounds < setup.experiment.train.rounds:
+            try:
+                after, metrics = next_round(setup, progress)
+            except DivergenceError:
+                raise
+            except Exception as error:
+                raise RunError(f"Round {progress.rounds + 1} failed: {describe(error)}") from error
+            record(metrics)
+            progress = after
+            if (now := time.monotonic()) >= due:
+                save(progress)
+                cost = time.monotonic() - now
+                due = now + cost + max(_SECONDS_BETWEEN_SAVES, _WORK_PER_SAVE * cost)
+    finally:
+        save(progress)
+    return progress

@@ -1,0 +1,137 @@
+"""Starting or resuming a run in its folder, and finishing it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from safetensors import SafetensorError
+
+from cutlayer.errors import DivergenceError, InputError, RunError, describe
+from cutlayer.experiment import Experiment, to_toml
+from cutlayer.training import checkpoint, storage
+from cutlayer.training.checkpoint import Identity, Progress
+from cutlayer.training.evaluation import final_scores
+from cutlayer.training.folder import RunFolder
+from cutlayer.training.inputs import Inputs
+from cutlayer.training.loop import first_progress, run_rounds
+from cutlayer.training.machine import repeatable
+from cutlayer.training.observer import Observer
+from cutlayer.training.setup import Setup, set_up
+from cutlayer.training.summary import summarise
+
+
+def check_run(experiment: Experiment, inputs: Inputs, folder: RunFolder, resume: bool) -> None:
+    """Raise what `train_run` would raise before training, and write nothing."""
+    with _prepared(experiment, inputs, folder, resume):
+        pass
+
+
+def train_run(
+    experiment: Experiment, inputs: Inputs, folder: RunFolder, resume: bool, observer: Observer
+) -> dict[str, Any]:
+    """Returns the summary. A run that fails writes one too, and then raises `RunError`."""
+    with _prepared(experiment, inputs, folder, resume) as (setup, identity):
+        for note in setup.notes:
+            observer.note(note)
+        with storage.owning(folder.path):
+            folder.require_usable(resume)  # again, now that no other process can take it
+            try:
+                return _train(setup, identity, folder, observer)
+            except (OSError, SafetensorError) as error:
+                raise RunError(
+                    f"Writing to {folder.path} failed ({describe(error)}). "
+                    "Mend that, then continue with --resume."
+                ) from error
+
+
+@contextmanager
+def _prepared(
+    experiment: Experiment, inputs: Inputs, folder: RunFolder, resume: bool
+) -> Iterator[tuple[Setup, Identity]]:
+    folder.require_usable(resume)
+    done, stored = 0, None
+    if folder.checkpoint.exists():
+        done, stored = checkpoint.read_header(folder.checkpoint)
+        train = experiment.train.with_defaults(threads=stored.settings["train.threads"])
+        experiment = experiment.model_copy(update={"train": train})
+    with repeatable(experiment.train.threads, experiment.train.device):
+        setup = set_up(experiment, inputs)
+        identity = Identity.of(setup)
+        changes = list(stored.differences(identity)) if stored else []
+        if done > experiment.train.rounds:
+            changes.append(f"train.rounds is {experiment.train.rounds}, and {done} are done")
+        if changes:
+            raise InputError(
+                f"Cannot resume {folder.path}: {'; '.join(changes)}. "
+                "Undo that, or start a new run with another --out."
+            )
+        yield setup, identity
+
+
+def _train(
+    setup: Setup, identity: Identity, folder: RunFolder, observer: Observer
+) -> dict[str, Any]:
+    rounds, progress = (
+        setup.experiment.train.rounds,
+        _starting_point(setup, identity, folder, observer),
+    )
+    observer.began(_title(setup), progress.rounds, rounds)
+    finished = folder.read_summary() if progress.rounds == rounds else None
+    if finished and (finished["status"], finished["rounds"]) == ("complete", rounds):
+        return finished
+
+    storage.write_text(folder.experiment, to_toml(setup.experiment))
+    folder.write_partition(setup.job.federation)
+    with folder.metrics_log(progress.rounds) as log:
+
+        def record(metrics: dict[str, Any]) -> None:
+            log.append(metrics)
+            observer.advanced(metrics)
+
+        def save(progress: Progress) -> None:
+            log.sync()  # a checkpoint must never be ahead of the metrics
+            checkpoint.save(folder.checkpoint, progress, identity)
+
+        try:
+            progress = run_rounds(setup, progress, record, save)
+        except RunError as error:
+            status = "diverged" if isinstance(error, DivergenceError) else "failed"
+            outcome = {"status": status, "error": str(error)}
+            storage.write_json(folder.summary, summarise(setup, folder, outcome))
+            kept = f"The last good checkpoint is {folder.checkpoint}."
+            raise type(error)(f"{error} {kept}") from error.__cause__
+
+    model = setup.job.network.state_dict({name: t[0] for name, t in progress.output.items()})
+    storage.write_tensors(folder.model, model, {"format": "pt"})
+    outcome = {"status": "complete", **final_scores(setup, progress.output)}
+    summary = summarise(setup, folder, outcome)
+    storage.write_json(folder.summary, summary)
+    return summary
+
+
+def _starting_point(
+    setup: Setup, identity: Identity, folder: RunFolder, observer: Observer
+) -> Progress:
+    if not folder.checkpoint.exists():
+        progress = first_progress(setup)
+        checkpoint.save(folder.checkpoint, progress, identity)
+        return progress
+    _, stored = checkpoint.read_header(folder.checkpoint)
+    if stored.machine != identity.machine:
+        observer.note(
+            f"This run began with {stored.machine} and goes on with {identity.machine}, "
+            "so its rounding will differ from an unbroken run's."
+        )
+    return checkpoint.load(folder.checkpoint, setup.job.network.example.device)
+
+
+def _title(setup: Setup) -> str:
+    federation, split = setup.job.federation, setup.job.split
+    shape = "×".join(map(str, federation.rows.shape))
+    task = f"{len(federation.classes)} classes" if federation.classes else "regression"
+    cut = f", cut after {split.cut}" if split and split.cut else ""
+    return (
+        f"{setup.context.total_rows:,} training rows of {shape}, {task}, "
+        f"{len(federation.clients):,} clients; {setup.experiment.model.name}{cut}; "
+        f"{setup.choice.name} engine"
+    )

@@ -1,0 +1,95 @@
+"""Files that are either whole or absent, in folders that one process writes at a time."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors.torch import save_file
+from torch import Tensor
+
+from cutlayer.errors import InputError, describe
+
+FORMAT = 1  # of run folders, sweep folders and checkpoints
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Write to the yielded path, which takes `path`'s place once it is safely on disk."""
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="replace", newline="")
+
+
+def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(content, indent=indent, allow_nan=False) + "\n")
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    seen, own = set(), {}
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        memory = tensor.untyped_storage().data_ptr()
+        own[name] = tensor.clone() if memory in seen else tensor  # the format has no shared tensors
+        seen.add(memory)
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode
+        save_file(own, draft, metadata)
+        draft.chmod(mode)  # safetensors would leave it readable by its owner alone
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
+        require_known_format(content["format"], path)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} cannot be read ({describe(error)}).") from error
+    return content
+
+
+def require_known_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this cutlayer knows up to {FORMAT}. Upgrade it."
+        )
+
+
+def require_free(folder: Path, names: Iterable[str]) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. --out needs a folder.")
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
+        raise InputError(
+            f"{folder} already holds {', '.join(taken)}, which would be overwritten. "
+            "Choose another --out."
+        )
+
+
+@contextmanager
+def owning(folder: Path) -> Iterator[None]:
+    """Make the folder and lock it. The system frees the lock however this process ends."""
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise InputError(f"Another process is still writing to {folder}.") from error
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        lock.release()
