@@ -60,6 +60,8 @@ class _Tracer(fx.Tracer):
             result = super().call_module(m, forward, args, kwargs)
             if draws.globals_state() != generators:
                 raise ValueError("it draws random numbers that tracing would freeze")
+            if any(isinstance(buffer, fx.Proxy) for buffer in m._buffers.values()):
+                raise ValueError("it assigns new buffers")
             if path not in self._sealed and (m._backward_hooks or m._backward_pre_hooks):
                 raise ValueError("it has backward hooks")
         except _UntraceableError:

@@ -1,6 +1,5 @@
 """A compiled program is trusted only after it has reproduced the graph it came from."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -22,10 +21,7 @@ TRIAL_NOISE = StepNoise(Visit("", ("trial",), [], []), 0)
 def checked_program(part: Part, weights: Weights, inputs: tuple[Any, ...]) -> Program:
     try:
         program = compile_part(part)
-        # `vmap` only warns when it has no rule for an operation, and then loops slowly.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "There is a performance drop")
-            agrees = all(_agrees(program, part, weights, inputs, copies) for copies in (1, 2))
+        agrees = all(_agrees(program, part, weights, inputs, copies) for copies in (1, 2))
     except NotStackableError:
         raise
     except Exception as error:

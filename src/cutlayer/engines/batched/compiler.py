@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_map
 
 from cutlayer.engines.batched import layers
+from cutlayer.engines.batched.mapping import mapped
 from cutlayer.models import Part
 from cutlayer.models.graph import argument, operation
 
@@ -242,7 +243,7 @@ class _Compiler:
         function = getattr(Tensor, node.target) if isinstance(node.target, str) else node.target
         args, kwargs = self._arguments(node, _Layout.STACKED)
         axes = tree_map(axis, (_mutable(node.args), _mutable(node.kwargs)))
-        return self._layer(layers.mapped(function, axes), *args, **kwargs)
+        return self._layer(mapped(function, axes), *args, **kwargs)
 
 
 def _mutable(value: Any) -> Any:

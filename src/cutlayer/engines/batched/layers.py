@@ -4,13 +4,12 @@ A value is *stacked*, as (copy, row, channel, ...), or *folded*, as (row, copy Ã
 Folded, the copies of a convolution are the groups of one convolution.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
 
 from cutlayer.models import Noise
 
@@ -85,22 +84,3 @@ def flatten(tape: Tape, x: Tensor, start: int, end: int) -> Tensor:
 
 def reshape(tape: Tape, x: Tensor, *shape: Any) -> Tensor:
     return x.reshape(len(x), *(shape if isinstance(shape[0], int) else shape[0]))
-
-
-def mapped(function: Callable[..., Any], axes: Any) -> Callable[..., Any]:
-    """Any other operation, over stacked values. `axes` mirrors (args, kwargs) with 0 or None."""
-
-    def call(arguments: Any) -> Any:
-        return function(*arguments[0], **arguments[1])
-
-    def for_each_copy(tape: Tape, *args: Any, **kwargs: Any) -> Any:
-        if len(tape.noises) > 1:
-            return torch.vmap(call, in_dims=(axes,))((args, kwargs))
-        only = tree_map(_first_copy, axes, (args, kwargs))
-        return tree_map_only(Tensor, lambda tensor: tensor[None], call(only))
-
-    return for_each_copy
-
-
-def _first_copy(axis: int | None, value: Any) -> Any:
-    return value if axis is None else tree_map_only(Tensor, lambda tensor: tensor[0], value)

@@ -1,0 +1,88 @@
+"""The parts of the engines' contract that no built-in method uses yet."""
+
+import pytest
+import torch
+from torch import nn
+
+from cutlayer.engines import Tally
+from cutlayer.engines.link import Link
+from tests.helpers import assert_same, seeded, setup_of, sites, small_cnn, small_mlp, train
+
+ENGINES = ["eager", "batched"]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("method", ["ssl", "sfl-v1", "sfl-v2"])
+def test_twins_train_as_if_each_were_alone(method, engine):
+    settings = {"method.name": method, "train.engine": engine, "train.local_epochs": 1}
+    setup = setup_of(settings | {"train.momentum": 0.5}, seeded(small_cnn), sites((2, 6, 6)))
+    start = setup.job.network.start()
+    twins = [start, {name: t * 1.1 if t.is_floating_point() else t for name, t in start.items()}]
+
+    def two_rounds(models):
+        model = {name: torch.stack([own[name] for own in models]) for name in start}
+        state = setup.method.start(model, setup.context)
+        for index in range(2):
+            state = setup.method.round(state, setup.visits(index), setup.context)
+        return state.model, setup.context.engine.take_tally()
+
+    together, tally = two_rounds(twins)
+    for index, twin in enumerate(twins):
+        alone, own_tally = two_rounds([twin])
+        assert_same({name: t[index : index + 1] for name, t in together.items()}, alone)
+        assert own_tally.bytes_up == tally.bytes_up
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("method", ["fedavg", "sfl-v1"])
+def test_each_client_starts_from_its_own_weights_and_takes_the_correction(method, engine):
+    data = sites()
+    settings = {"method.name": method, "train.engine": engine, "train.lr": 0.1}
+    setup = setup_of(settings, seeded(small_mlp), data)
+    starts = {
+        client: {name: t[None] + index / 10 for name, t in setup.job.network.start().items()}
+        for index, client in enumerate(data)
+    }
+    visits = {visit.client: visit for visit in setup.visits(0)}
+    results = setup.context.engine.visit(
+        list(visits.values()), starts.get, lambda gradient, now, then: gradient + 2 * (now - then)
+    )
+    found = {
+        client: {name: stack[index, 0] for name, stack in trained.weights.items()}
+        for trained in results
+        for index, client in enumerate(trained.clients)
+    }
+    for client, (x, y) in data.items():
+        model, start = seeded(small_mlp), {name: t[0] for name, t in starts[client].items()}
+        model.load_state_dict(start)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for batch in visits[client].batches:
+            pull = sum((p - start[name]).square().sum() for name, p in model.named_parameters())
+            optimizer.zero_grad()
+            (nn.functional.cross_entropy(model(x[batch]), y[batch]) + pull).backward()
+            optimizer.step()
+        assert_same(found[client], model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.bool, torch.int8, torch.complex64]
+)
+def test_the_link_delivers_a_counted_copy_of_any_type(dtype):
+    tally, sent = Tally(), torch.arange(6).to(dtype)
+    received, size = Link(tally).up((sent, 7))
+    assert (received.dtype, size, tally.bytes_up) == (dtype, 7, 6 * dtype.itemsize)
+    assert received.equal(sent)
+    assert received.data_ptr() != sent.data_ptr()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("method", ["ssl", "sfl-v1", "sfl-v2"])
+def test_cuda_gives_the_cpu_result(method, engine):
+    settings = {"method.name": method, "train.engine": engine, "train.optimizer": "adam"}
+    cpu, cuda = (
+        train(settings | {"train.device": device}, seeded(small_cnn), sites((2, 6, 6)))
+        for device in ("cpu", "cuda")
+    )
+    assert cuda.summary["device"].startswith("cuda")
+    assert_same(cuda.state_dict(), cpu.state_dict(), 1e-8)
