@@ -144,7 +144,7 @@ class EagerEngine(Simulation):
         inputs: Sequence[Tensor] = (),
     ) -> Sequence[Tensor | None]:
         losses = row_losses(self._job.loss, output, targets)
-        tally.add_losses(losses)
+        tally.add_losses(losses.detach())
         return party.update(losses, [torch.full_like(losses, 1 / len(losses))], lr, inputs)
 
 

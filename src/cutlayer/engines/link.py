@@ -1,14 +1,16 @@
 """The one way between a client and the server, where bytes are counted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from cutlayer.models import tensors_in
 
 Message = TypeVar("Message")
+_MOST_UNSUMMED = 256
 
 
 @dataclass
@@ -17,22 +19,28 @@ class Tally:
 
     bytes_up: int = 0
     bytes_down: int = 0
-    loss_sum: Tensor | float = 0.0
-    rows: int = 0
+    _losses: list[Tensor] = field(default_factory=list)  # each a sum over rows, or rows' own
+    _rows: int = 0
 
     @property
     def mean_loss(self) -> float:
-        return float(self.loss_sum) / self.rows
+        return float(self._total()) / self._rows
 
     def add_losses(self, losses: Tensor) -> None:
-        self.loss_sum = self.loss_sum + losses.detach().sum().double()
-        self.rows += losses.numel()
+        """Summed in bulk, since at every step the sum would cost as much as a small layer."""
+        self._losses.append(losses.flatten())
+        self._rows += losses.numel()
+        if len(self._losses) == _MOST_UNSUMMED:
+            self._losses = [self._total()]
 
     def add(self, other: "Tally") -> None:
         self.bytes_up += other.bytes_up
         self.bytes_down += other.bytes_down
-        self.loss_sum = self.loss_sum + other.loss_sum
-        self.rows += other.rows
+        self._losses.append(other._total())
+        self._rows += other._rows
+
+    def _total(self) -> Tensor:
+        return torch.cat(self._losses).sum(0, keepdim=True, dtype=torch.float64)
 
 
 def size_of(message: object) -> int:

@@ -67,6 +67,11 @@ def argument(node: fx.Node, position: int, name: str, default: Any = None) -> An
     return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
 
 
+def arguments(node: fx.Node, first: int, **defaults: Any) -> list[Any]:
+    """Those from position `first` on, whether they were passed by position or by name."""
+    return [argument(node, at, *item) for at, item in enumerate(defaults.items(), start=first)]
+
+
 class Sealed(nn.Module):
     """Runs a module as it is, with the given weights in place of its own."""
 

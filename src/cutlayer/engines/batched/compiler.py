@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
@@ -12,8 +11,9 @@ from torch.utils._pytree import tree_map
 
 from cutlayer.engines.batched import layers
 from cutlayer.engines.batched.mapping import mapped
+from cutlayer.engines.batched.program import GraphProgram, NotStackableError
 from cutlayer.models import Part
-from cutlayer.models.graph import argument, operation
+from cutlayer.models.graph import argument, arguments, operation
 
 _ELEMENTWISE = frozenset(
     """relu relu6 leaky_relu elu selu celu gelu silu mish sigmoid tanh softplus hardtanh hardswish
@@ -28,32 +28,19 @@ _CONVOLUTIONS = {"conv1d": 3, "conv2d": 4, "conv3d": 5}
 _SIZES = frozenset(("size", "dim", "numel", "getattr", "sym_size", "sym_numel"))
 
 
-class NotStackableError(Exception):
-    """Its message completes "the batched engine cannot run this model, as ..."."""
-
-
 class _Layout(Enum):
     SHARED = "the same for every copy"
     STACKED = "(copy, row, channel, ...)"
     FOLDED = "(row, copy × channel, ...)"
 
 
-@dataclass(frozen=True)
-class Program:
-    """`run(weights, tape, *inputs)`, all stacked. `fusable` weights can learn from the tape."""
-
-    run: Callable[..., tuple[Any, ...]]
-    trainable: tuple[str, ...]
-    fusable: frozenset[str]
-
-
-def compile_part(part: Part) -> Program:
+def compile_part(part: Part) -> GraphProgram:
     compiler = _Compiler(part)
     for node in part.code.graph.nodes:
         if node not in compiler.values:
             compiler.translate(node)
     code = fx.GraphModule(part.code, compiler.graph)
-    return Program(code.forward, part.trainable, frozenset(compiler.fusable))
+    return GraphProgram(code.forward, part.trainable, frozenset(compiler.fusable))
 
 
 class _Compiler:
@@ -104,7 +91,7 @@ class _Compiler:
         if "weight" in node.meta:
             return {stacked: self._same_call(node, shared)}
         if name == "mask":
-            return {stacked: self._layer(layers.mask, self._stacked(node.args[1]), *node.args[2:])}
+            return {stacked: self._mask(node)}
         if not varying:
             return {shared: self._same_call(node, shared)}
         if not node.meta["has_tensors"]:
@@ -124,7 +111,7 @@ class _Compiler:
         if rank == _POOLS.get(name) and node.meta["shape"]:
             return {folded: self._same_call(node, folded)}
         if name == "flatten":
-            span = argument(node, 1, "start_dim", 0), argument(node, 2, "end_dim", -1)
+            span = arguments(node, 1, start_dim=0, end_dim=-1)
             return {stacked: self._layer(layers.flatten, self._stacked(x), *span)}
         if name in ("view", "reshape") and len(node.args) > 1:
             shape = fx.map_arg(node.args[1:], self._crossing)
@@ -203,36 +190,33 @@ class _Compiler:
             return self.graph.call_method(name, args, kwargs)
         return self.graph.call_function(getattr(torch.nn.functional, name), args, kwargs)
 
+    def _mask(self, node: fx.Node) -> fx.Node:
+        _, x, *options = node.args
+        return self.graph.call_method("mask", (self._tape, self._stacked(x), *options))
+
     def _linear(self, node: fx.Node) -> fx.Node:
-        x, weight, bias = (argument(node, *slot) for slot in enumerate(("input", "weight", "bias")))
-        own = [item for item in (weight, bias) if item is not None]
-        fusable = all(
-            item.meta.get("weight") in self._trainable and len(item.users) == 1 for item in own
-        )
-        if fusable:
-            self.fusable.update(item.meta["weight"] for item in own)
-        return self._layer(layers.linear, *map(self._stacked, (x, weight, bias)), fusable)
+        x, weight, bias = arguments(node, 0, input=None, weight=None, bias=None)
+        own, names = [item for item in (weight, bias) if item is not None], None
+        if all(item.meta.get("weight") in self._trainable and len(item.users) == 1 for item in own):
+            names = weight.meta["weight"], bias and bias.meta["weight"]
+            self.fusable.update(filter(None, names))
+        return self._layer(layers.linear, *map(self._stacked, (x, weight, bias)), names)
 
     def _convolution(self, node: fx.Node) -> fx.Node:
-        defaults = {"bias": None, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}
-        x, weight = argument(node, 0, "input"), argument(node, 1, "weight")
-        bias, *geometry, groups = (
-            argument(node, position, name, default)
-            for position, (name, default) in enumerate(defaults.items(), start=2)
-        )
+        x, weight, bias = arguments(node, 0, input=None, weight=None, bias=None)
+        options = arguments(node, 3, stride=1, padding=0, dilation=1, groups=1)
+        *geometry, groups = fx.map_arg(options, self._crossing)
         tensors = self._as(x, _Layout.FOLDED), self._stacked(weight), self._stacked(bias)
-        geometry, groups = fx.map_arg((geometry, groups), self._crossing)
         return self._layer(layers.convolution, *tensors, *geometry, groups=groups)
 
     def _batch_norm(self, node: fx.Node) -> fx.Node:
         affine, running = ["weight", "bias"], ["running_mean", "running_var"]
         functional = node.target is torch.nn.functional.batch_norm
-        order = ["input", *(running + affine if functional else affine + running)]
-        given = {name: argument(node, position, name) for position, name in enumerate(order)}
-        defaults = {"training": False, "momentum": 0.1, "eps": 1e-5}
-        options = [argument(node, at, *item) for at, item in enumerate(defaults.items(), start=5)]
+        order = running + affine if functional else affine + running
+        given = dict(zip(order, arguments(node, 1, **dict.fromkeys(order)), strict=True))
+        options = arguments(node, 5, training=False, momentum=0.1, eps=1e-5)
         tensors = [self._stacked(given[name]) for name in affine + running]
-        x = self._as(given["input"], _Layout.FOLDED)
+        x = self._as(argument(node, 0, "input"), _Layout.FOLDED)
         return self._layer(layers.batch_norm, x, tensors, *options)
 
     def _mapped(self, node: fx.Node) -> fx.Node:

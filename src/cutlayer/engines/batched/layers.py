@@ -5,57 +5,43 @@ Folded, the copies of a convolution are the groups of one convolution.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutlayer.models import Noise
-
-
-@dataclass
-class Tape:
-    """One forward pass: its copies' noise, and what the linear layers leave for their update."""
-
-    noises: Sequence[Noise]  # one for each copy
-    fuses: bool = False
-    fused: list[tuple[Tensor, Tensor | None, Tensor, Tensor]] = field(default_factory=list)
+from cutlayer.engines.batched.tape import Tape
 
 
 def fold(tape: Tape, x: Tensor) -> Tensor:
-    channels_last = x.movedim(2, -1).movedim(0, -2).contiguous()
+    channels_last = x.movedim((0, 2), (-2, -1)).contiguous()
     return channels_last.flatten(-2).movedim(-1, 1)
 
 
 def unfold(tape: Tape, x: Tensor) -> Tensor:
-    return torch.unflatten(x, 1, (len(tape.noises), -1)).transpose(0, 1)
+    return torch.unflatten(x, 1, (len(tape.visits), -1)).transpose(0, 1)
 
 
 def repeat(tape: Tape, x: Tensor) -> Tensor:
-    return x.expand(len(tape.noises), *x.shape)
+    return x.expand(len(tape.visits), *x.shape)
 
 
-def mask(tape: Tape, x: Tensor, path: str, drop: float, axes: int) -> Tensor:
-    one = x[0]
-    return torch.stack([noise.mask(one, path, drop, axes) for noise in tape.noises])
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As (W xᵀ)ᵀ: with few outputs, such as ten classes, that is several times faster than x Wᵀ."""
+    if bias is None:
+        return weight.bmm(x.mT).mT
+    return torch.baddbmm(bias.unsqueeze(2), weight, x.mT).mT
 
 
-def linear(tape: Tape, x: Tensor, weight: Tensor, bias: Tensor | None, fusable: bool) -> Tensor:
+def linear(
+    tape: Tape, x: Tensor, weight: Tensor, bias: Tensor | None, names: tuple[str, str | None] | None
+) -> Tensor:
+    """With the `names` of its weight and bias, it may learn without storing their gradient."""
     rows = x if x.ndim == 3 else x.reshape(len(x), -1, x.shape[-1])
-    y = rows.bmm(weight.mT) if bias is None else torch.baddbmm(bias[:, None], rows, weight.mT)
-    if fusable and tape.fuses:
-        tape.fused.append((weight, bias, rows.detach(), y.requires_grad_()))
-    return y if x.ndim == 3 else y.view(*x.shape[:-1], -1)
-
-
-def descend_linear(
-    weight: Tensor, bias: Tensor | None, x: Tensor, slope: Tensor, lr: float, decay: float
-) -> None:
-    """Plain SGD inside the product that gives the gradient, which is then never stored."""
-    weight.baddbmm_(slope.mT, x, beta=1 - lr * decay, alpha=-lr)
-    if bias is not None:
-        (bias.mul_(1 - lr * decay) if decay else bias).sub_(slope.sum(dim=1), alpha=lr)
+    y = product(rows, weight, bias)
+    if names and tape.fuses:
+        tape.fused.append((*names, rows.detach(), y.requires_grad_()))
+    return y if x.ndim == 3 else y.reshape(*x.shape[:-1], -1)
 
 
 def convolution(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
-from cutlayer.engines.batched.layers import Tape
+from cutlayer.engines.batched.tape import Tape
 
 
 def mapped(function: Callable[..., Any], axes: Any) -> Callable[..., Any]:
@@ -35,7 +35,7 @@ def mapped(function: Callable[..., Any], axes: Any) -> Callable[..., Any]:
 
     def for_each_copy(tape: Tape, *args: Any, **kwargs: Any) -> Any:
         nonlocal vectorises
-        copies = len(tape.noises)
+        copies = len(tape.visits)
         if copies > 1 and vectorises is None:
             try:
                 with warnings.catch_warnings(action="error"):  # it warns where it has no rule

@@ -1,0 +1,1 @@
+"""Speed measurements. They are not tests: run them on a quiet machine, with `make bench`."""

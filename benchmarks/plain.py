@@ -1,0 +1,92 @@
+"""The loops that a researcher would write in plain PyTorch.
+
+They reuse their modules, load the state for each client, and index tensors held in memory.
+"""
+
+import copy
+import time
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from benchmarks.workloads import BATCH, CLIENTS, LR, STEPS, Timing, Workload, images
+from cutlayer.experiment import ModelSettings
+from cutlayer.models import build_module
+
+State = dict[str, Tensor]
+
+
+class PlainLoop:
+    def __init__(self, workload: Workload) -> None:
+        torch.manual_seed(0)
+        x, self.y, *_ = images(workload.source)
+        self.x = x / 255
+        self.rows = torch.randperm(len(x)).view(CLIENTS, -1)
+        self.model = build_module(ModelSettings(name=workload.model), tuple(x.shape[1:]), 10)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), LR)
+        if workload.method == "sfl-v2":
+            assert isinstance(self.model, nn.Sequential)
+            at = list(dict(self.model.named_children())).index(str(workload.cut)) + 1
+            self.front, self.back = self.model[:at], self.model[at:]
+            self.fronts = [copy.deepcopy(self.front) for _ in range(workload.active)]
+            self.optimizers = [torch.optim.SGD(own.parameters(), LR) for own in self.fronts]
+            self.optimizer = torch.optim.SGD(self.back.parameters(), LR)
+
+    def step(self, client: int, model: nn.Module, *optimizers: torch.optim.Optimizer) -> None:
+        batch = self.rows[client][torch.randint(self.rows.shape[1], (BATCH,))]
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        output = model(self.x[batch])
+        cross_entropy(
+            output if model is self.model else self.back(output), self.y[batch]
+        ).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    def ssl(self, clients: list[int]) -> None:
+        for client in clients:
+            for _ in range(STEPS):
+                self.step(client, self.model, self.optimizer)
+
+    def fedavg(self, clients: list[int]) -> None:
+        start = copy.deepcopy(self.model.state_dict())
+
+        def trained(client: int) -> State:
+            self.model.load_state_dict(start)
+            self.ssl([client])
+            return self.model.state_dict()
+
+        self.model.load_state_dict(_mean(map(trained, clients), len(clients)))
+
+    sfl_v1 = fedavg
+
+    def sfl_v2(self, clients: list[int]) -> None:
+        for front in self.fronts:
+            front.load_state_dict(self.front.state_dict())
+        for _ in range(STEPS):
+            for client, front, optimizer in zip(clients, self.fronts, self.optimizers, strict=True):
+                self.step(client, front, optimizer, self.optimizer)
+        self.front.load_state_dict(_mean((own.state_dict() for own in self.fronts), len(clients)))
+
+
+def _mean(states: Iterable[State], count: int) -> State:
+    total: State = {}
+    for state in states:
+        for name, tensor in state.items():
+            total[name] = total[name].add_(tensor) if name in total else tensor.clone()
+    return {name: tensor / count for name, tensor in total.items()}
+
+
+def time_plain(workload: Workload) -> Timing:
+    loop, times = PlainLoop(workload), []
+    for _ in range(workload.rounds):
+        began = time.perf_counter()
+        clients = torch.randperm(CLIENTS)[: workload.active].tolist()
+        getattr(loop, workload.method.replace("-", "_"))(clients)
+        times.append(1000 * (time.perf_counter() - began))
+    *_, x, y = images(workload.source)
+    with torch.no_grad():
+        predicted = torch.cat([loop.model.eval()(part / 255).argmax(1) for part in x.split(500)])
+    return Timing(times[1:], float((predicted == y).float().mean()))
