@@ -1,0 +1,48 @@
+"""Stability, generalisation and convergence bounds, as functions of numbers.
+
+The `proved_*` bounds are guarantees. The `published_*` bounds reproduce two papers, and most of
+them are false. `cutlayer.bounds.estimators` measures the constants, and alone needs torch.
+
+[SL] is "Stability and Generalization of Split Learning: Sequential and Federated". [AF] is the
+appendix of Wu et al., "An Adaptive Federated Learning Algorithm with Attenuated Memory on Non-IID
+and Long-Tail Data". docs/bounds.md has the notation, the errata and the proofs.
+"""
+
+from cutlayer.bounds.aflam import AflamBound, published_aflam
+from cutlayer.bounds.conversions import Conversion, Risk, conversion, out_of_sample_conversion
+from cutlayer.bounds.ledger import Ledger, proved_ledger
+from cutlayer.bounds.local_sgd import Convergence, bias_floor, proved_local_sgd
+from cutlayer.bounds.moment import Stability, proved_moment
+from cutlayer.bounds.quadratic import exact_quadratic
+from cutlayer.bounds.rates import Rates, published_rates
+from cutlayer.bounds.softmax import Smoothness, softmax_beta
+from cutlayer.bounds.split import published_closed, published_sum
+from cutlayer.bounds.steps import StepSums, step_sizes, step_sums
+from cutlayer.bounds.work import ClientWork
+
+__all__ = [
+    "AflamBound",
+    "ClientWork",
+    "Convergence",
+    "Conversion",
+    "Ledger",
+    "Rates",
+    "Risk",
+    "Smoothness",
+    "Stability",
+    "StepSums",
+    "bias_floor",
+    "conversion",
+    "exact_quadratic",
+    "out_of_sample_conversion",
+    "proved_ledger",
+    "proved_local_sgd",
+    "proved_moment",
+    "published_aflam",
+    "published_closed",
+    "published_rates",
+    "published_sum",
+    "softmax_beta",
+    "step_sizes",
+    "step_sums",
+]

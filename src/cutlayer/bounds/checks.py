@@ -1,0 +1,139 @@
+"""The domain of the formulas. Faults are gathered, and raised together."""
+
+import math
+import reprlib
+from collections.abc import Iterable
+from contextlib import suppress
+from numbers import Integral, Real
+from typing import Any, Literal, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cutlayer.bounds.arithmetic import Floats
+from cutlayer.errors import InputError, unknown_choice
+
+MOST_ENTRIES = 10**8
+_LARGEST_COUNT = 10**15  # a float holds every whole number up to here
+
+Sign = Literal["> 0", "≥ 0", "of any sign"]
+
+
+def shown(value: object) -> str:
+    too_long = isinstance(value, int) and value.bit_length() > 1000  # repr may refuse it
+    return "a number of over 300 digits" if too_long else reprlib.repr(value)
+
+
+def is_whole(value: object) -> TypeGuard[Integral]:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def _fits(values: Any, sign: Sign) -> Any:
+    signed = values > 0 if sign == "> 0" else values >= 0 if sign == "≥ 0" else True
+    return np.isfinite(values) & signed
+
+
+class Checks:
+    """Use as `with Checks() as check`. A refused value gives a stand-in, so checking goes on.
+
+    Numbers come back as NumPy's, which overflow to +inf where Python's raise.
+    """
+
+    def __init__(self) -> None:
+        self._faults: dict[str, str] = {}
+
+    def __enter__(self) -> "Checks":
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is None and self._faults:
+            raise InputError(*self._faults.values())
+
+    def passed(self, *names: str) -> bool:
+        return not any(name in self._faults for name in names)
+
+    def refuse(self, name: str, reason: str) -> None:
+        self._faults.setdefault(name, f"{name}: {reason}")
+
+    def require(self, holds: object, name: str, reason: str, *others: str) -> None:
+        """A condition between values. It is not judged on stand-ins."""
+        if not holds and self.passed(name, *others):
+            self.refuse(name, reason)
+
+    def choice(self, name: str, value: object, choices: Iterable[str]) -> str:
+        if isinstance(value, str) and value in choices:
+            return value
+        word = value if isinstance(value, str) else shown(value)
+        self._faults[name] = unknown_choice(name, word, choices)
+        return ""
+
+    def flag(self, name: str, value: object) -> bool:
+        if isinstance(value, bool | np.bool_):
+            return bool(value)
+        self.refuse(name, f"must be True or False, not {shown(value)}.")
+        return False
+
+    def count(self, name: str, value: object, least: int = 1) -> int:
+        if is_whole(value) and least <= int(value) <= _LARGEST_COUNT:
+            return int(value)
+        self.refuse(name, f"must be a whole number from {least} to 10^15, not {shown(value)}.")
+        return 1
+
+    def number(self, name: str, value: object, sign: Sign = "≥ 0") -> float:
+        if isinstance(value, Real) and not isinstance(value, bool):
+            with suppress(OverflowError):
+                if _fits(float(value), sign):
+                    return np.float64(float(value))
+        self.refuse(name, f"must be a finite number {sign}, not {shown(value)}.")
+        return np.float64(math.nan)
+
+    def numeric(self, name: str, value: Any) -> NDArray[Any]:
+        """`value` as an array in its own precision."""
+        with suppress(TypeError, ValueError, RuntimeError, MemoryError, OverflowError):
+            values = np.asarray(value)
+            if values.dtype.kind in "iuf" and 0 < values.size <= MOST_ENTRIES:
+                return values
+        self.refuse(name, f"must be an array of 1 to 10^8 numbers, not {shown(value)}.")
+        return np.ones(1)
+
+    def array(self, name: str, value: Any, shape: tuple[int, ...], sign: Sign = "≥ 0") -> Floats:
+        """An array of this shape. One number stands for all its entries."""
+        values = self.numeric(name, value)
+        if values.shape not in (shape, ()):
+            self.refuse(name, f"must have the shape {shape}, not {values.shape}.")
+        elif not (fits := _fits(values, sign)).all():
+            self.refuse(name, f"must hold finite numbers {sign}, not {values[~fits][0]}.")
+        values = values.astype(np.float64, copy=False) if self.passed(name) else np.ones(())
+        return values if values.shape == shape else np.broadcast_to(values, shape)
+
+    def weights(self, name: str, value: Any) -> Floats:
+        """One positive weight for each client, with sum 1."""
+        given = self.numeric(name, value)
+        self.require(given.ndim == 1, name, "must be a list, with one weight for each client.")
+        values = self.array(name, given, (given.size,), "> 0")
+        self.require(abs(values.sum() - 1) <= 1e-9, name, f"must sum to 1, not {values.sum()}.")
+        return values
+
+    def clients(self, M: object, M_active: object) -> tuple[int, int]:
+        total, active = self.count("M", M), self.count("M_active", M_active)
+        self.require(active <= total, "M_active", f"{active} exceeds the {total} clients.", "M")
+        return total, active
+
+    def equal_size(self, N: Any, M: int) -> int:
+        """N is the size of every client, or the list of their sizes."""
+        if not is_list(N):
+            return self.count("N", N)
+        sizes = {self.count("N", size) for size in N}
+        self.require(len(N) == M, "N", f"has {len(N)} sizes for {M} clients.", "M")
+        self.require(len(sizes) == 1, "N", "this bound needs clients of equal size.")
+        return min(sizes, default=1)
+
+    def curvature(self, name: str, least: object, beta: object, sign: Sign) -> tuple[float, float]:
+        """The least curvature (κ or μ), and β."""
+        low, high = self.number(name, least, sign), self.number("beta", beta, "> 0")
+        self.require(low <= high, name, f"{low} exceeds beta = {high}.", "beta")
+        return low, high
