@@ -1,0 +1,17 @@
+"""The constants of the bounds, from a model and its data. Each says how far it can be trusted."""
+
+from cutlayer.bounds.estimators.constants import estimate_constants, softmax_ceilings
+from cutlayer.bounds.estimators.fits import fitted_gaps
+from cutlayer.bounds.estimators.gradients import gradient_norms
+from cutlayer.bounds.estimators.labels import Constant
+from cutlayer.bounds.estimators.problem import Linear, Problem
+
+__all__ = [
+    "Constant",
+    "Linear",
+    "Problem",
+    "estimate_constants",
+    "fitted_gaps",
+    "gradient_norms",
+    "softmax_ceilings",
+]

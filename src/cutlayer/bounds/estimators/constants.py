@@ -1,0 +1,141 @@
+# ruff: noqa: RUF002
+"""The constants of a run, from its checkpoints."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cutlayer import draws
+from cutlayer.bounds.arithmetic import quiet
+from cutlayer.bounds.checks import Checks
+from cutlayer.bounds.estimators.curvature import linear_beta0, linear_curvature, probed_curvature
+from cutlayer.bounds.estimators.gradients import flat
+from cutlayer.bounds.estimators.labels import Constant, Side, certified, estimated
+from cutlayer.bounds.estimators.problem import Problem, Weights, check_checkpoints
+from cutlayer.bounds.estimators.survey import Survey, survey
+from cutlayer.errors import InputError
+
+_MOST_PROBES = 10**4
+
+
+@quiet
+def estimate_constants(
+    problem: Problem,
+    checkpoints: Sequence[Weights],
+    *,
+    batch_size: int | None = 1,
+    most_rows: int | None = None,
+    probes: int = 20,
+    seed: int = 0,
+) -> dict[str, Constant]:
+    """The constants, under the names that the formulas use. A maximum is over the checkpoints.
+
+    The checkpoints run from the first model to the trained one. `batch_size=None` means full
+    batches. Each checkpoint reads about `most_rows` rows, and `probes` Hessians are tried in all.
+    `mu` is absent if the loss never changed, and `dist0_sq` unless the loss is strongly convex.
+
+    >>> import torch
+    >>> clients = [(torch.ones(2, 1), torch.tensor(y)) for y in ([0.0, 2.0], [2.0, 4.0])]
+    >>> problem = Problem(lambda w, x, y: (x @ w["w"] - y) ** 2 / 2, clients)
+    >>> found = estimate_constants(problem, [{"w": torch.zeros(1)}])
+    >>> found["A"].value, found["A"].status, found["A"].errs
+    (6.0, 'estimated', 'low')
+    """
+    with Checks() as check:
+        check_checkpoints(check, problem, checkpoints)
+        batch = np.inf if batch_size is None else check.count("batch_size", batch_size)
+        most_rows = None if most_rows is None else check.count("most_rows", most_rows)
+        probes, seed = check.count("probes", probes), check.count("seed", seed, least=0)
+        check.require(probes <= _MOST_PROBES, "probes", f"must be at most {_MOST_PROBES}.")
+    sample = problem.sample(most_rows, seed)
+    whole = sum(len(x) for x, _ in sample) == problem.sizes.sum()
+    with draws.borrowed_globals():
+        surveys = [survey(problem, weights, sample) for weights in checkpoints]
+        if problem.linear:
+            curvature = linear_curvature(problem, problem.linear)
+        else:
+            curvature = probed_curvature(problem, checkpoints, probes, seed)
+    gaps = _gaps(problem, surveys)
+    if not whole:
+        gaps = {name: replace(gap, status="estimated") for name, gap in gaps.items()}
+    moments = _moments(surveys, batch, "low" if whole else "either")
+    return curvature | moments | _mu(problem, surveys) | gaps
+
+
+def _moments(surveys: Sequence[Survey], batch: float, errs: Side) -> dict[str, Constant]:
+    sigma2 = np.max([one.variances for one in surveys])
+    zeta2, slope = np.max([(one.zeta2, one.slope) for one in surveys], axis=0)
+    G2 = np.max([one.slopes + one.variances / batch for one in surveys])
+    largest = {
+        "sigma2": sigma2,
+        "batch_sigma2": sigma2 / batch,
+        "zeta2": zeta2,
+        "A": sigma2 + zeta2 + slope,
+        "G2": G2,
+    }
+    how = "the largest at the checkpoints"
+    g2 = estimated(surveys[-1].g2, "at the last checkpoint of this one run", "either")
+    return {name: estimated(value, how, errs) for name, value in largest.items()} | {"g2": g2}
+
+
+def _strong_convexity(problem: Problem) -> float:
+    return problem.weight_decay if problem.linear else 0.0
+
+
+def _mu(problem: Problem, surveys: Sequence[Survey]) -> dict[str, Constant]:
+    if mu := _strong_convexity(problem):
+        return {"mu": certified(mu, "the weight decay, as the loss is convex", "low")}
+    best = min(one.loss for one in surveys)
+    ratios = [one.slope / (2 * (one.loss - best)) for one in surveys if best < one.loss < np.inf]
+    how = "the smallest PL ratio at the checkpoints; too high is the unsafe side"
+    return {"mu": estimated(min(ratios), how, "high")} if ratios else {}
+
+
+def _gaps(problem: Problem, surveys: Sequence[Survey]) -> dict[str, Constant]:
+    """A minimum is at least 0 and, under strong convexity, at least ℓ − ‖∇ℓ‖²/(2μ) anywhere."""
+    mu, p = _strong_convexity(problem), problem.sizes / problem.sizes.sum()
+    floor, floors = 0.0, np.zeros_like(p)
+    for one in surveys if mu else ():
+        floor = np.fmax(floor, one.loss - one.slope / (2 * mu))
+        floors = np.fmax(floors, one.losses - one.slopes / (2 * mu))
+    gap0 = np.maximum(0, surveys[0].loss - floor)
+    Gamma = np.maximum(0, min(one.loss for one in surveys) - p @ floors)
+    gaps = {
+        "gap0": certified(gap0, "the first loss, less a floor under the least loss"),
+        "Gamma": certified(Gamma, "the best loss, less floors under the clients' least losses"),
+    }
+    return gaps | ({"dist0_sq": certified(2 * gap0 / mu, "2·gap0/mu")} if mu else {})
+
+
+@quiet
+def softmax_ceilings(
+    problem: Problem, start: Weights, *, batch_size: int | None = 1
+) -> dict[str, Constant]:
+    """Certified values for softmax regression, to replace those of `estimate_constants`.
+
+    Every ‖∇f₀‖² is at most g² = 4β₀. If ηλ ≤ 1 and the server takes convex combinations, then
+    λ‖w‖ never exceeds max(g, λ‖start‖), and that bounds the decay's part of G².
+
+    >>> import torch
+    >>> from cutlayer.bounds.estimators import Linear
+    >>> def losses(w, x, y):
+    ...     return torch.nn.functional.cross_entropy(x @ w["w"].T, y, reduction="none")
+    >>> problem = Problem(losses, [(torch.eye(2), torch.arange(2))], linear=Linear("w"))
+    >>> softmax_ceilings(problem, {"w": torch.zeros(2, 2)})["G2"].value
+    2.0
+    """
+    with Checks() as check:
+        check_checkpoints(check, problem, [start])
+        batch = np.inf if batch_size is None else check.count("batch_size", batch_size)
+    if not problem.linear or problem.linear.loss != "cross-entropy":
+        raise InputError("problem: these ceilings hold only for a Linear with cross-entropy.")
+    g2, decay = np.float64(4 * linear_beta0(problem, problem.linear)), problem.weight_decay
+    G2, how, scope = g2, "no softmax gradient has a square above 4·beta0", ""
+    if decay:
+        pull = decay * flat(list(start.values())).norm().item()
+        G2 = (np.sqrt(g2) + max(np.sqrt(g2), pull)) ** 2
+        scope = "; needs every step size ≤ 1/weight_decay, and convex aggregation"
+    plain = {"sigma2": g2, "batch_sigma2": g2 / batch, "zeta2": g2, "g2": g2}
+    decayed = {"G2": certified(G2, how + scope), "A": certified(2 * g2 + G2, how + scope)}
+    return {name: certified(value, how) for name, value in plain.items()} | decayed

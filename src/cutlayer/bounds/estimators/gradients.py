@@ -1,0 +1,123 @@
+"""Gradients of f₀: each row's norm, and the mean over rows. Memory does not grow with the rows."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cutlayer import draws
+from cutlayer.bounds.arithmetic import Floats
+from cutlayer.bounds.checks import Checks
+from cutlayer.bounds.estimators.problem import Problem, Rows, Weights, are_rows, check_weights
+from cutlayer.errors import InputError
+
+_CHUNK_ROWS = 256
+_CHUNK_NUMBERS = 2**22  # of the stacked gradients
+_LINEAR_CHUNK_ROWS = 4096
+
+
+def flat(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.reshape(-1) for tensor in tensors]).double()
+
+
+def unflat(vector: Tensor, like: Weights) -> dict[str, Tensor]:
+    parts = vector.split([tensor.numel() for tensor in like.values()])
+    return {
+        key: part.reshape(t.shape).to(t) for (key, t), part in zip(like.items(), parts, strict=True)
+    }
+
+
+def leaves_of(weights: Weights) -> dict[str, Tensor]:
+    return {name: tensor.detach().requires_grad_() for name, tensor in weights.items()}
+
+
+def slope(value: Tensor, leaves: Weights, keep_graph: bool = False) -> Tensor:
+    """The gradient of one number, as one vector. It can itself be differentiated, if kept."""
+    tensors = list(leaves.values())
+    if not value.requires_grad:
+        return torch.zeros_like(flat(tensors))
+    return flat(
+        torch.autograd.grad(value, tensors, create_graph=keep_graph, materialize_grads=True)
+    )
+
+
+def mean_gradient(problem: Problem, weights: Weights, x: Tensor, y: Tensor) -> tuple[float, Tensor]:
+    """The mean of f₀ over these rows, and its gradient."""
+    leaves, loss, gradient = leaves_of(weights), 0.0, torch.zeros(())
+    with torch.enable_grad():
+        for rows in _chunks(x, y, _LINEAR_CHUNK_ROWS if problem.linear else _CHUNK_ROWS):
+            losses = problem.losses(leaves, *rows)
+            if (losses < -1e-6).any():
+                raise InputError("row_losses: gave a loss below 0. Add a constant to it.")
+            loss += losses.detach().double().sum().item()
+            gradient = gradient + slope(losses.sum(), leaves)
+    return loss / len(x), gradient / len(x)
+
+
+def moments(
+    problem: Problem, weights: Weights, x: Tensor, y: Tensor
+) -> tuple[float, Tensor, float]:
+    """`mean_gradient`, and the mean of ‖∇f₀‖². A linear layer gives all three from one pass."""
+    if not (linear := problem.linear):
+        square = np.mean(gradient_norms(problem, weights, x, y) ** 2)
+        return *mean_gradient(problem, weights, x, y), float(square)
+    loss, gradient, total = 0.0, torch.zeros(()), 0.0
+    with torch.no_grad():
+        for rows, targets in _chunks(x, y, _LINEAR_CHUNK_ROWS):
+            losses, slopes = linear.losses_and_slopes(weights, rows, targets)
+            by_weight = slopes.T @ rows.reshape(len(rows), -1).to(slopes.dtype)
+            parts = [by_weight if name == linear.weight else slopes.sum(dim=0) for name in weights]
+            loss, gradient = loss + losses.double().sum().item(), gradient + flat(parts)
+            total += linear.squared_norms(rows, slopes).sum().item()
+    return loss / len(x), gradient / len(x), total / len(x)
+
+
+def gradient_norms(problem: Problem, weights: Weights, x: Tensor, y: Tensor) -> Floats:
+    """Each row's ‖∇f₀‖, as the ledger needs. Their mean square is g², or g_out² on fresh rows.
+
+    For a linear layer it is ‖∂f₀/∂output‖·‖x̃‖.
+
+    >>> x, y = torch.tensor([[3.0, 4.0]]), torch.tensor([2.0])
+    >>> problem = Problem(lambda w, x, y: (x @ w["w"] - y) ** 2 / 2, [(x, y)])
+    >>> gradient_norms(problem, {"w": torch.zeros(2)}, x, y).tolist()
+    [10.0]
+    """
+    with Checks() as check:
+        check_weights(check, "weights", problem, weights)
+        check.require(are_rows((x, y)), "x and y", "must be tensors with the same rows.")
+    weights = {name: tensor.detach() for name, tensor in weights.items()}
+    if linear := problem.linear:
+        squares = [
+            linear.squared_norms(rows, linear.losses_and_slopes(weights, rows, targets)[1])
+            for rows, targets in _chunks(x, y, _LINEAR_CHUNK_ROWS)
+        ]
+    else:
+        with draws.borrowed_globals():
+            try:
+                squares = _stacked_squares(problem, weights, x, y)
+            except (RuntimeError, ValueError):  # vmap cannot follow branches on the data
+                squares = [_row_square(problem, weights, row) for row in _chunks(x, y, 1)]
+    norms = torch.cat(squares).detach().sqrt().cpu().numpy()
+    return np.where(np.isnan(norms), np.inf, norms)
+
+
+def _stacked_squares(problem: Problem, weights: Weights, x: Tensor, y: Tensor) -> list[Tensor]:
+    def square(row: Tensor, target: Tensor) -> Tensor:
+        gradient = torch.func.grad(lambda w: problem.losses(w, row[None], target[None])[0])(weights)
+        norms = torch.stack([part.square().sum().double() for part in gradient.values()])
+        return norms.sum()
+
+    numbers = max(1, sum(tensor.numel() for tensor in weights.values()))
+    size = min(_CHUNK_ROWS, max(1, _CHUNK_NUMBERS // numbers))
+    return [torch.func.vmap(square)(*rows) for rows in _chunks(x, y, size)]
+
+
+def _row_square(problem: Problem, weights: Weights, row: Rows) -> Tensor:
+    leaves = leaves_of(weights)
+    with torch.enable_grad():
+        return slope(problem.losses(leaves, *row)[0], leaves).square().sum()[None]
+
+
+def _chunks(x: Tensor, y: Tensor, size: int) -> Iterator[Rows]:
+    return zip(x.split(size), y.split(size), strict=True)
