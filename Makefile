@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint format
+.PHONY: demo test bench lint format
 
 demo: .venv/.installed
 	$(BIN)/cutlayer demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2
+
+# For the options: make bench ARGS=--help
+bench: .venv/.installed
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

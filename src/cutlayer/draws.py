@@ -7,22 +7,35 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.bit_generator import ISeedSequence
 from numpy.typing import NDArray
 
 Key = tuple[int | str, ...]
 Indices = NDArray[np.int64]
 
 
-def _digest(key: Key) -> int:
-    text = "\0".join(map(str, key)).encode(errors="surrogatepass")
-    return int.from_bytes(hashlib.blake2b(text, digest_size=16).digest())
+class _Seed(ISeedSequence):
+    """The key's hash as a generator's state. NumPy's own seeding takes longer than most draws."""
+
+    def __init__(self, key: Key) -> None:
+        text = "\0".join(map(str, key)).encode(errors="surrogatepass")
+        self._hash = hashlib.blake2b(text, digest_size=32).digest()
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> NDArray[Any]:
+        return np.frombuffer(self._hash, np.dtype(dtype).newbyteorder("<"), n_words).astype(dtype)
+
+
+def _bits(key: Key) -> np.random.PCG64:
+    seed: Any = _Seed(key)
+    return np.random.PCG64(seed)
 
 
 def generator(key: Key) -> np.random.Generator:
-    return np.random.Generator(np.random.PCG64(_digest(key)))
+    return np.random.Generator(_bits(key))
 
 
 def uniform(key: Key, count: int) -> NDArray[np.float64]:
@@ -31,7 +44,7 @@ def uniform(key: Key, count: int) -> NDArray[np.float64]:
     >>> bool(uniform((0, "a"), 5)[0] == uniform((0, "a"), 1)[0])
     True
     """
-    return (np.random.PCG64(_digest(key)).random_raw(count) >> np.uint64(11)) * 2.0**-53
+    return (_bits(key).random_raw(count) >> np.uint64(11)) * 2.0**-53
 
 
 def permutation(key: Key, count: int) -> Indices:
@@ -40,7 +53,7 @@ def permutation(key: Key, count: int) -> Indices:
 
 def seed_globals(key: Key) -> None:
     """Seed the generators that a user's model may draw from. Call inside `borrowed_globals`."""
-    seed = _digest(key) % 2**32
+    seed = int(_Seed(key).generate_state(1)[0])
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed_all(seed)

@@ -6,7 +6,7 @@ from torch import nn
 
 from cutlayer.engines import Tally
 from cutlayer.engines.link import Link
-from tests.helpers import assert_same, seeded, setup_of, sites, small_cnn, small_mlp, train
+from tests.helpers import assert_same, seeded, setup_of, sites, small_cnn, train
 
 ENGINES = ["eager", "batched"]
 
@@ -35,7 +35,11 @@ def test_twins_train_as_if_each_were_alone(method, engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("method", ["fedavg", "sfl-v1"])
-def test_each_client_starts_from_its_own_weights_and_takes_the_correction(method, engine):
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])  # with and without compiled steps
+def test_each_client_has_its_own_start_and_takes_the_correction(activation, method, engine):
+    def small_mlp():
+        return nn.Sequential(nn.Linear(6, 5), activation(), nn.Linear(5, 3))
+
     data = sites()
     settings = {"method.name": method, "train.engine": engine, "train.lr": 0.1}
     setup = setup_of(settings, seeded(small_mlp), data)

@@ -23,6 +23,7 @@ RULES = {
         "train.schedule": "sqrt",
         "train.aggregation": "partial",
         "train.output": "mean",
+        "train.threads": 2,
     },
     "adam, harmonic, unbiased, weighted": {
         "train.optimizer": "adam",

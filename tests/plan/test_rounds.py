@@ -104,7 +104,7 @@ def test_central_takes_each_step_size_once_for_each_active_client():
 def test_the_draws_are_pinned_since_stored_runs_resume_from_them():
     plan = Plan(7, TrainSettings(local_steps=1, batch_size=4), dict.fromkeys("abc", 100))
     assert [(v.client, v.batches[0].tolist()) for v in plan.visits(2)] == [
-        ("a", [19, 41, 57, 8]),
-        ("c", [22, 1, 0, 33]),
-        ("b", [86, 35, 65, 2]),
+        ("a", [70, 9, 28, 37]),
+        ("b", [67, 57, 17, 94]),
+        ("c", [80, 40, 82, 80]),
     ]

@@ -1,5 +1,6 @@
 """Progress bars on standard error. Off a terminal they become a line now and then."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -81,4 +82,25 @@ def watching(show: bool) -> Iterator[SweepObserver]:
         refresh_per_second=4,
         disable=not (console.is_terminal or console.is_jupyter),
     ) as bars:
-        yield _Bars(bars)
+        observer = _Bars(bars)
+        with _forwarding_log(observer):
+            yield observer
+
+
+@contextmanager
+def _forwarding_log(observer: SweepObserver) -> Iterator[None]:
+    """What the floors below log becomes a note."""
+
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            observer.note(record.getMessage())
+
+    log, handler = logging.getLogger("cutlayer"), Forward()
+    level = log.level
+    log.setLevel(min(log.getEffectiveLevel(), logging.INFO))
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)

@@ -60,7 +60,11 @@ class EagerEngine(Simulation):
     ) -> Iterator[Trained]:
         for visit in visits:
             twins = self._twins(starting_weights(start, visit.client))
-            yield _trained(visit, [self._alone(visit, *twin, correction) for twin in twins])
+            results = [
+                self._alone(visit.of_twin(twin), own, link, correction)
+                for twin, (own, link) in enumerate(twins)
+            ]
+            yield _trained(visit, results)
 
     def interleave(
         self,
@@ -76,8 +80,9 @@ class EagerEngine(Simulation):
         for twin, (start, link) in enumerate(self._twins(front, server.weights)):
             back = _Party(split.back, server.at(twin), self._job.optimizer)
             fronts = [self._party(split.front, link.down(start)) for _ in visits]
+            own_visits = [visit.of_twin(twin) for visit in visits]
             for step in range(max(len(visit.batches) for visit in visits)):
-                for visit, client in zip(visits, fronts, strict=True):
+                for visit, client in zip(own_visits, fronts, strict=True):
                     if step < len(visit.batches):
                         self._split_step(visit, step, client, back, link, server_pace, reuse)
             for result, client in zip(results, fronts, strict=True):
@@ -90,6 +95,9 @@ class EagerEngine(Simulation):
             link = Link(Tally() if twin else self._tally)
             yield {name: tensor[twin] for name, tensor in weights.items()}, link
 
+    def _batch(self, visit: Visit, step: int) -> tuple[Tensor, Tensor]:
+        return self._job.federation.rows.take(self._job.stacked_rows([visit], step, 1)[0])
+
     def _party(self, part: Part, weights: Weights, *correcting: Any) -> _Party:
         optimizer = self._job.optimizer
         return _Party(part, optimizer.start(weights, part.trainable, 0), optimizer, *correcting)
@@ -101,7 +109,7 @@ class EagerEngine(Simulation):
         client = self._party(part, link.down(part.select(start)), correction, start)
         if split is None:
             for step, lr in enumerate(visit.rates):
-                x, y = self._job.federation.rows.take(self._job.rows(visit, step))
+                x, y = self._batch(visit, step)
                 (output,) = client.forward(StepNoise(visit, step), x)
                 self._descend(client, output, y, lr, link.tally)
             return link.up(client.learner.weights)
@@ -120,7 +128,7 @@ class EagerEngine(Simulation):
         server_pace: float = 1.0,
         reuse: int = 1,
     ) -> None:
-        x, y = self._job.federation.rows.take(self._job.rows(visit, step))
+        x, y = self._batch(visit, step)
         noise, lr = StepNoise(visit, step), visit.rates[step]
         activations = client.forward(noise, x.clone())
 

@@ -26,7 +26,7 @@ class Trained:
     """Some clients' results. They come a few at a time, so that memory stays flat."""
 
     clients: Sequence[str]
-    weights: Weights  # with the leading axes (client, twin)
+    weights: Weights  # with the leading axes (client, twin), and in any memory layout
 
 
 class Engine(Protocol):

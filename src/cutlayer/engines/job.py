@@ -1,5 +1,6 @@
 """What a simulating engine works on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -25,9 +26,18 @@ class Job:
     def client_part(self) -> Part:
         return self.split.front if self.split else self.network.reference
 
-    def rows(self, visit: Visit, step: int) -> Indices:
+    def rows(self, visit: Visit, steps: range, twins: int) -> Indices:
+        """(twin, row): the batches of these steps, end to end."""
         own = self._pool if self.pooled else self.federation.clients[visit.client].train
-        return own[visit.batches[step]]
+        drawn = own[np.concatenate(visit.batches[steps.start : steps.stop])]
+        rows = drawn[None].repeat(twins, axis=0)
+        for twin, row, replacement in visit.swaps:
+            rows[twin, drawn == row] = replacement
+        return rows
+
+    def stacked_rows(self, visits: Sequence[Visit], step: int, twins: int) -> Indices:
+        """(visit × twin, row), for visits whose batches have one size."""
+        return np.concatenate([self.rows(visit, range(step, step + 1), twins) for visit in visits])
 
     @cached_property
     def _pool(self) -> Indices:

@@ -19,17 +19,20 @@ class Tally:
 
     bytes_up: int = 0
     bytes_down: int = 0
-    _losses: list[Tensor] = field(default_factory=list)  # each a sum over rows, or rows' own
+    _losses: list[Tensor] = field(default_factory=list)
     _rows: int = 0
 
     @property
     def mean_loss(self) -> float:
         return float(self._total()) / self._rows
 
-    def add_losses(self, losses: Tensor) -> None:
-        """Summed in bulk, since at every step the sum would cost as much as a small layer."""
+    def add_losses(self, losses: Tensor, rows: int | None = None) -> None:
+        """One for each row, or sums over so many `rows`.
+
+        They are added up in bulk, since at every step that would cost as much as a small layer.
+        """
         self._losses.append(losses.flatten())
-        self._rows += losses.numel()
+        self._rows += rows or losses.numel()
         if len(self._losses) == _MOST_UNSUMMED:
             self._losses = [self._total()]
 

@@ -30,18 +30,20 @@ def aggregate(
         "unbiased": active * len(context.sizes) / len(visits),
     }[context.experiment.train.aggregation]
 
+    origins: Weights = {}
     totals: Weights = {}
     for trained in results:
-        mix = torch.tensor([share[name] / active for name in trained.clients], dtype=torch.float64)
         for name, stack in trained.weights.items():
+            if name not in totals:
+                # In the results' own memory layout, so that no sum has to transpose.
+                origins[name] = torch.empty_like(stack[0]).copy_(model[name])
+                totals[name] = torch.zeros_like(stack[0]) if stack.is_floating_point() else stack[0]
             if not stack.is_floating_point():
-                part = stack.amax(dim=0)
-                totals[name] = totals[name].maximum(part) if name in totals else part
+                totals[name] = totals[name].maximum(stack.amax(dim=0))
                 continue
-            changes = stack if name in context.buffers else stack - model[name]
-            part = torch.tensordot(mix.to(stack), changes, dims=1)
-            totals[name] = totals[name].add_(part) if name in totals else part
-    return {
-        name: totals[name] if name in context.buffers else old.add(totals[name], alpha=step)
-        for name, old in model.items()
-    }
+            changes = stack if name in context.buffers else stack - origins[name]
+            for client, change in zip(trained.clients, changes, strict=True):
+                totals[name].add_(change, alpha=share[client] / active)
+    for name in model.keys() - context.buffers:
+        totals[name] = origins[name].add_(totals[name], alpha=step)
+    return {name: totals[name].contiguous() for name in model}

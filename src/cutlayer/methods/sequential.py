@@ -14,4 +14,4 @@ def train_round(state: State, visits: Sequence[Visit], context: Context) -> Stat
     for visit in visits:
         (trained,) = context.engine.visit([visit], model)
         model = {name: stack[0] for name, stack in trained.weights.items()}
-    return State(model)
+    return State({name: tensor.contiguous() for name, tensor in model.items()})

@@ -1,5 +1,5 @@
 """What happens in each round, decided apart from computing it."""
 
-from cutlayer.plan.rounds import POOLED, Plan, Visit, step_size
+from cutlayer.plan.rounds import POOLED, Plan, Swap, Visit, step_size
 
-__all__ = ["POOLED", "Plan", "Visit", "step_size"]
+__all__ = ["POOLED", "Plan", "Swap", "Visit", "step_size"]

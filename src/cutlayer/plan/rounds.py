@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,14 @@ from cutlayer.experiment import TrainSettings
 POOLED = "pooled"  # the one client that holds every training row
 
 
+class Swap(NamedTuple):
+    """In this twin, one of the federation's rows stands in for another."""
+
+    twin: int
+    row: int
+    replacement: int
+
+
 @dataclass(frozen=True)
 class Visit:
     """One client's work in one round."""
@@ -22,6 +31,11 @@ class Visit:
     key: Key
     batches: Sequence[Indices]  # for each step, positions among the client's training rows
     rates: Sequence[float]
+    swaps: Sequence[Swap] = ()
+
+    def of_twin(self, twin: int) -> Self:
+        """The visit as this twin makes it alone."""
+        return replace(self, swaps=[s._replace(twin=0) for s in self.swaps if s.twin == twin])
 
     def noise_key(self, step: int, path: str) -> Key:
         """The key of what the module at `path` draws in this step."""

@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from cutlayer.engines.backward import awaiting_gradient
-from cutlayer.engines.batched.chain import as_chain
 from cutlayer.engines.batched.compiler import compile_part
 from cutlayer.engines.batched.program import NotStackableError, Program
 from cutlayer.engines.batched.tape import Tape
@@ -32,19 +31,16 @@ def run_alone(part: Part, weights: Weights, inputs: Sequence[Any]) -> tuple[Any,
 
 
 def checked_program(part: Part, weights: Weights, inputs: Sequence[Any]) -> Program:
-    """The fastest form of the part that gives its results."""
-    problem = ""
-    for build in (as_chain, compile_part):
-        try:
-            program = build(part)
-            if program and all(_agrees(program, part, weights, inputs, n) for n in (1, 2)):
-                return program
-            problem = "changed their results"
-        except NotStackableError:
-            raise
-        except Exception as error:
-            problem = f"gave {describe(error):.200}"
-    raise NotStackableError(f"stacking its copies {problem}")
+    try:
+        program = compile_part(part)
+        agrees = all(_agrees(program, part, weights, inputs, copies) for copies in (1, 2))
+    except NotStackableError:
+        raise
+    except Exception as error:
+        raise NotStackableError(f"stacking its copies gave {describe(error):.200}") from error
+    if not agrees:
+        raise NotStackableError("stacking its copies changed their results")
+    return program
 
 
 def _agrees(

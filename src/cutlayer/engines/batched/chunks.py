@@ -25,3 +25,7 @@ def runs(chunk: Sequence[Visit], step: int, twins: int) -> Iterator[tuple[list[V
         if kind:
             copies = [visit for visit in chunk[first:last] for _ in range(twins)]
             yield copies, slice(first * twins, last * twins)
+
+
+def largest_batch(visits: Sequence[Visit]) -> int:
+    return max(max(map(len, visit.batches)) for visit in visits)

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map
 
 from cutlayer.engines.batched import layers
 from cutlayer.engines.batched.mapping import mapped
-from cutlayer.engines.batched.program import GraphProgram, NotStackableError
+from cutlayer.engines.batched.program import NotStackableError, Program
 from cutlayer.models import Part
 from cutlayer.models.graph import argument, arguments, operation
 
@@ -34,13 +34,13 @@ class _Layout(Enum):
     FOLDED = "(row, copy × channel, ...)"
 
 
-def compile_part(part: Part) -> GraphProgram:
+def compile_part(part: Part) -> Program:
     compiler = _Compiler(part)
     for node in part.code.graph.nodes:
         if node not in compiler.values:
             compiler.translate(node)
     code = fx.GraphModule(part.code, compiler.graph)
-    return GraphProgram(code.forward, part.trainable, frozenset(compiler.fusable))
+    return Program(code.forward, part.trainable, frozenset(compiler.fusable))
 
 
 class _Compiler:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
@@ -17,20 +17,8 @@ class NotStackableError(Exception):
     """Its message completes "the batched engine cannot run this model, as ..."."""
 
 
-class Program(Protocol):
-    def forward(
-        self, tape: Tape, inputs: Sequence[Any], awaiting: Sequence[bool] = ()
-    ) -> tuple[Sequence[Any], Backward]:
-        """The outputs, and the function that takes their slopes and updates the weights.
-
-        That returns the slopes of the input tensors that are `awaiting` one.
-        """
-
-
 @dataclass(frozen=True)
-class GraphProgram:
-    """Any graph, differentiated by autograd."""
-
+class Program:
     run: Callable[..., tuple[Any, ...]]  # (weights, tape, *inputs), all stacked
     trainable: tuple[str, ...]
     fusable: frozenset[str]  # the weights that can learn from the tape
@@ -38,6 +26,10 @@ class GraphProgram:
     def forward(
         self, tape: Tape, inputs: Sequence[Any], awaiting: Sequence[bool] = ()
     ) -> tuple[Sequence[Any], Backward]:
+        """The outputs, and the function that takes their slopes and updates the weights.
+
+        That returns the slopes of the input tensors that are `awaiting` one.
+        """
         weights, skipped = tape.learner.weights, self.fusable if tape.fuses else ()
         own = {n: weights[n].detach().requires_grad_() for n in self.trainable if n not in skipped}
         inputs, received = as_inputs(inputs, awaiting) if any(awaiting) else (inputs, [])

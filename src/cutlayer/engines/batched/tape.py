@@ -21,7 +21,7 @@ class Tape:
     optimizer: Optimizer
     lr: float
     correcting: tuple[Correction, Weights] | None = None  # with the starting weights
-    # Each fused linear layer's weight and bias names, input and output, where autograd is used.
+    # Each fused linear layer's weight and bias names, input and output.
     fused: list[tuple[str, str | None, Tensor, Tensor]] = field(default_factory=list)
 
     @property

@@ -1,0 +1,167 @@
+"""Hands clients' visits to the compiled steps."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cutlayer.draws import Indices
+from cutlayer.engines.batched.chunks import largest_batch, runs
+from cutlayer.engines.batched.native.layout import VECTOR_BYTES, Layer, Layout
+from cutlayer.engines.batched.native.steps import take_steps
+from cutlayer.engines.interface import Correction
+from cutlayer.engines.job import Job
+from cutlayer.engines.link import Tally
+from cutlayer.models import Weights
+from cutlayer.plan import Visit
+
+
+class Schedule(NamedTuple):
+    """Steps in order. Each multiplies its weights by `kept`, and adds `scales` times its gradient
+    to the sink. Under plain SGD the sink is the weights, so no gradient is ever stored."""
+
+    drawn: Indices  # every batch's rows, end to end
+    ends: Indices
+    bases: Indices  # (step, layer): where those weights begin
+    scales: Any
+    kept: Any
+
+
+class NativeTrainer:
+    def __init__(self, job: Job, layers: Sequence[Layer]) -> None:
+        rows = job.federation.rows
+        self._job, self._layout = job, Layout(layers, rows.dtype)
+        self.products = sum(layer.products for layer in layers)
+        numeric = rows.y.is_floating_point()
+        self._data = (
+            rows.x.reshape(len(rows), -1).numpy(),
+            1 / 255 if rows.x.dtype == torch.uint8 else 1.0,
+            np.zeros(0, np.int64) if numeric else rows.y.numpy(),
+            (rows.y if numeric else torch.zeros(1, 0, dtype=rows.dtype)).numpy(),
+        )
+        # No steps, so that the code is ready before the first round is timed.
+        none, weights = np.zeros(0, np.int64), torch.zeros(0, dtype=rows.dtype)
+        idle = Schedule(none, none, none.reshape(0, 1), none * 1.0, none * 1.0)
+        self._run(idle, weights, weights, self._room(1))
+
+    def prepared(self, start: Weights) -> Tensor:
+        return self._layout.packed(start)
+
+    def alone(
+        self, chunk: Sequence[Visit], starts: Sequence[Tensor], correction: Correction | None
+    ) -> tuple[Weights, Tally]:
+        stack = torch.cat(list(starts)) if len(starts) > 1 else starts[0].clone()
+        twins, tally = len(stack) // len(chunk), Tally()
+        places = self._places(stack).reshape(len(chunk), twins, -1)
+        room = self._room(largest_batch(chunk))
+        if correction or self._job.optimizer.moments:
+            self._with_gradients(chunk, stack, correction, room, tally)
+        else:
+            steps = (range(len(visit.batches)) for visit in chunk)
+            self._descend(list(zip(chunk, steps, places, strict=True)), stack, room, tally)
+        return dict(self._layout.views(stack)), tally
+
+    def interleaved(
+        self, visits: Sequence[Visit], front: Weights, server: Weights
+    ) -> tuple[Weights, Tally]:
+        """Under plain SGD at one pace, a split step is a step of the whole model, whose halves'
+        weights lie apart. The server's are updated in place."""
+        layout, tally = self._layout, Tally()
+        cut = sum(layer.weight in front for layer in layout.layers)
+        packed_front = layout.packed(front)
+        packed_back = layout.packed(server) if server else packed_front[:, :0]
+        flat = torch.cat([packed_back.flatten(), *[packed_front.flatten()] * len(visits)])
+        backs = flat[: packed_back.numel()].view_as(packed_back)
+        fronts = flat[packed_back.numel() :].view(-1, packed_front.shape[1])
+
+        places = self._places(fronts).reshape(len(visits), len(backs), -1) + backs.numel()
+        places[..., cut:] = self._places(backs)[:, cut:] - fronts.shape[1]
+        turns = [
+            (visit, range(step, step + 1), own)
+            for step in range(max(len(visit.batches) for visit in visits))
+            for visit, own in zip(visits, places, strict=True)
+            if step < len(visit.batches)
+        ]
+        self._descend(turns, flat, self._room(largest_batch(visits)), tally)
+        for name, view in layout.views(backs, cut):
+            server[name].copy_(view)
+        return dict(layout.views(fronts)), tally
+
+    def _places(self, stack: Tensor) -> Indices:
+        """(copy, layer): where those weights begin."""
+        starts: Indices = self._layout.table["start"]
+        return np.arange(len(stack))[:, None] * stack.shape[1] + starts
+
+    def _descend(
+        self,
+        turns: Sequence[tuple[Visit, range, Indices]],
+        weights: Tensor,
+        room: Any,
+        tally: Tally,
+    ) -> None:
+        """Plain SGD. A turn is a visit, some of its steps, and the places of each of its twins."""
+        twins = len(turns[0][2])
+        drawn = np.hstack([self._job.rows(visit, steps, twins) for visit, steps, _ in turns])
+        sizes = [len(visit.batches[step]) for visit, steps, _ in turns for step in steps]
+        rates = np.tile([visit.rates[step] for visit, steps, _ in turns for step in steps], twins)
+        counts = [len(steps) for _, steps, _ in turns]
+        bases = np.stack([places for *_, places in turns], axis=1).repeat(counts, axis=1)
+        kept = 1 - rates * self._job.optimizer.weight_decay
+        ends = np.tile(sizes, twins).cumsum()
+        schedule = Schedule(drawn.ravel(), ends, bases.reshape(len(ends), -1), -rates, kept)
+        losses = self._run(schedule, weights, weights, room)
+        tally.add_losses(torch.from_numpy(losses[: len(sizes)]), sum(sizes))
+
+    def _with_gradients(
+        self,
+        chunk: Sequence[Visit],
+        stack: Tensor,
+        correction: Correction | None,
+        room: Any,
+        tally: Tally,
+    ) -> None:
+        """An optimiser works element by element, so it can take a packed row as one tensor."""
+        optimizer, twins, places = (
+            self._job.optimizer,
+            len(stack) // len(chunk),
+            self._places(stack),
+        )
+        learner, gradients = optimizer.start({"": stack}, [""], 1), torch.empty_like(stack)
+        origins = stack.clone() if correction else stack
+        for step in range(max(len(visit.batches) for visit in chunk)):
+            for copies, place in runs(chunk, step, twins):
+                batch, ones = (
+                    self._job.stacked_rows(copies[::twins], step, twins),
+                    np.ones(len(copies)),
+                )
+                ends = np.arange(1, len(batch) + 1) * batch.shape[1]
+                gradient = gradients[place].zero_()
+                schedule = Schedule(batch.ravel(), ends, places[place], ones, ones)
+                losses = self._run(schedule, stack, gradients, room)[::twins]
+                tally.add_losses(torch.from_numpy(losses), len(losses) * batch.shape[1])
+                if correction:
+                    gradient = correction(gradient, stack[place], origins[place])
+                optimizer.step(learner.at(place), {"": gradient}, copies[0].rates[step])
+
+    def _run(self, schedule: Schedule, weights: Tensor, sink: Tensor, room: Any) -> Any:
+        flat = weights.view(-1).numpy(), sink.view(-1).numpy()
+        squared = self._job.loss == "mse"
+        return take_steps(self._layout.table, *flat, self._data, tuple(schedule), room, squared)
+
+    def _room(self, rows: int) -> tuple[Any, ...]:
+        """Each layer's input, padded input and chosen corners, and three lines of scratch."""
+        table, spare = self._layout.table, 2 * VECTOR_BYTES  # for a vector that overhangs
+        rows = -(-rows // 16) * 16  # whole pairs of vectors, for a transposed batch
+        padded = (table["height"] + 2 * table["top"]) * (table["width"] + 2 * table["left"])
+        pooled = table["pooled_height"] * table["pooled_width"]
+        widths = (
+            padded * table["channels"],
+            pooled * table["outputs"],
+            table["inputs"] + table["line"],
+        )
+        size = rows * int(np.max(widths)) + spare
+        convolutions = sum(bool(layer.image) for layer in self._layout.layers)
+        lines = (len(table) + 1, convolutions, convolutions, 3)
+        return tuple(torch.zeros(n, size, dtype=self._layout.dtype).numpy() for n in lines)
