@@ -1,11 +1,14 @@
 """The parts of the engines' contract that no built-in method uses yet."""
 
+import weakref
+
 import pytest
 import torch
 from torch import nn
 
 from cutlayer.engines import Tally
 from cutlayer.engines.link import Link
+from cutlayer.training.loop import first_progress, next_round
 from tests.helpers import assert_same, seeded, setup_of, sites, small_cnn, train
 
 ENGINES = ["eager", "batched"]
@@ -90,3 +93,22 @@ def test_cuda_gives_the_cpu_result(method, engine):
     )
     assert cuda.summary["device"].startswith("cuda")
     assert_same(cuda.state_dict(), cpu.state_dict(), 1e-8)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_results_stream_so_memory_does_not_grow_with_the_clients(engine, monkeypatch):
+    changes = {"method.name": "fedavg", "train.engine": engine, "train.local_steps": 1}
+    model = seeded(lambda: nn.Sequential(nn.Linear(6, 20_000), nn.Linear(20_000, 3)))
+    setup = setup_of(changes, model, sites(sizes={f"{index}": 2 for index in range(60)}))
+    alive, most, visit = weakref.WeakValueDictionary(), [], setup.context.engine.visit
+
+    def watched(*arguments):
+        for trained in visit(*arguments):
+            alive.update(dict.fromkeys(trained.clients, trained))
+            most.append(len(alive))
+            yield trained
+
+    monkeypatch.setattr(setup.context.engine, "visit", watched)
+    next_round(setup, first_progress(setup))
+    assert len(most) >= 10
+    assert max(most) <= 4

@@ -98,7 +98,7 @@ class _Compiler:
             return {shared: self._size(node, name)}
         if name == "getitem" and x.meta["shape"] is None:  # an item of a tuple
             return {stacked: self._same_call(node, stacked)}
-        if name == "contiguous":
+        if name == "contiguous" or _waits_for_pooling(node):
             return self.values[x]
         if name.rstrip("_") in _ELEMENTWISE and (layout := self._elementwise_layout(node)):
             return {layout: self._elementwise(node, layout)}
@@ -109,7 +109,9 @@ class _Compiler:
         if name == "batch_norm":
             return {folded: self._batch_norm(node)}
         if rank == _POOLS.get(name) and node.meta["shape"]:
-            return {folded: self._same_call(node, folded)}
+            pooled = self._same_call(node, folded)
+            late = _waits_for_pooling(x)
+            return {folded: self.graph.call_function(torch.relu, (pooled,)) if late else pooled}
         if name == "flatten":
             span = arguments(node, 1, start_dim=0, end_dim=-1)
             return {stacked: self._layer(layers.flatten, self._stacked(x), *span)}
@@ -228,6 +230,15 @@ class _Compiler:
         args, kwargs = self._arguments(node, _Layout.STACKED)
         axes = tree_map(axis, (_mutable(node.args), _mutable(node.kwargs)))
         return self._layer(mapped(function, axes), *args, **kwargs)
+
+
+def _waits_for_pooling(node: fx.Node) -> bool:
+    """A ReLU commutes with max-pooling, after which there are fewer values."""
+    if operation(node).rstrip("_") != "relu" or len(node.users) != 1:
+        return False
+    (x,), (pool,) = node.all_input_nodes, node.users
+    pools = "max_pool" in operation(pool) and _POOLS.get(operation(pool)) == len(x.meta["shape"])
+    return pools and bool(pool.meta["shape"]) and len(x.users) == 1
 
 
 def _mutable(value: Any) -> Any:

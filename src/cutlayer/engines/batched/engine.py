@@ -4,7 +4,7 @@ only counts what would have crossed."""
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,6 +22,9 @@ from cutlayer.engines.simulation import Simulation
 from cutlayer.models import Weights, tensors_in
 from cutlayer.plan import Visit
 
+if TYPE_CHECKING:
+    from cutlayer.engines.batched.native.trainer import NativeTrainer
+
 # A step's weights and activations should stay in a CPU's cache, and should fill a GPU.
 _CHUNK_BYTES = {"cpu": 16_000_000, "cuda": 500_000_000, "native": 2_000_000}
 
@@ -35,32 +38,23 @@ class BatchedEngine(Simulation):
         self._client_bytes = size_of(job.client_part.select(start))
         self._graph, self._native = GraphTrainer(job), native_trainer(job)
         self._step_bytes = cache(self._measure_step)
+        # Once it has freed a block this large, glibc keeps smaller ones for reuse. Otherwise it
+        # hands a step's activations back to the system, and faults them in again at the next.
+        torch.empty(31_000_000, dtype=torch.uint8)
 
     def visit(
         self, visits: Sequence[Visit], start: Start, correction: Correction | None = None
     ) -> Iterator[Trained]:
         # Clients with as many rows as each other take the same steps, so they go side by side.
         visits = sorted(visits, key=lambda visit: -sum(map(len, visit.batches)))
-        twins = len(next(iter(starting_weights(start, visits[0].client).values())))
-        workers = min(len(visits), torch.get_num_threads() if self._device == "cpu" else 1)
-        native = self._native if self._is_small(visits, workers) else None
-        most = self._most_in_chunk(visits, twins, bool(native))
-        chunks = chunked(visits, most, workers)
-
-        trainer: Any = native or self._graph
-        shared = None if callable(start) else trainer.prepared(start)
-
-        def train(chunk: Sequence[Visit]) -> tuple[Weights, Tally]:
-            starts = [
-                trainer.prepared(start(v.client)) if callable(start) else shared for v in chunk
-            ]
-            result: tuple[Weights, Tally] = trainer.alone(chunk, starts, correction)
-            return result
-
-        results = in_parallel(train, chunks, workers) if workers > 1 else map(train, chunks)
-        for chunk, (weights, tally) in zip(chunks, results, strict=True):
-            self._tally.add(tally)
-            yield self._finish(chunk, weights, twins)
+        workers = torch.get_num_threads() if self._device == "cpu" else 1
+        if self._native and self._is_small(visits, len(visits) >= workers):
+            yield from self._train(self._native, visits, start, correction, workers)
+            return
+        # Those left over after an even share for each worker use every core together.
+        even = len(visits) - len(visits) % workers
+        yield from self._train(self._graph, visits[:even], start, correction, workers)
+        yield from self._train(self._graph, visits[even:], start, correction, 1)
 
     def interleave(
         self,
@@ -72,7 +66,12 @@ class BatchedEngine(Simulation):
     ) -> Iterator[Trained]:
         twins = len(next(iter((front | server.weights).values())))
         plain = not self._job.optimizer.moments and server_pace == reuse == 1
-        if self._native and plain and front and self._is_small(visits, 1):
+        if (
+            self._native
+            and plain
+            and front
+            and self._is_small(visits, torch.get_num_threads() == 1)
+        ):
             weights, tally = self._native.interleaved(visits, front, server.weights)
             chunks, stacks = [visits], [weights]
         else:
@@ -82,8 +81,37 @@ class BatchedEngine(Simulation):
         for chunk, stack in zip(chunks, stacks, strict=True):
             yield self._finish(chunk, stack, twins)
 
-    def _is_small(self, visits: Sequence[Visit], workers: int) -> bool:
-        most = MOST_SIDE_BY_SIDE if workers >= torch.get_num_threads() else MOST_ALONE
+    def _train(
+        self,
+        trainer: "GraphTrainer | NativeTrainer",
+        visits: Sequence[Visit],
+        start: Start,
+        correction: Correction | None,
+        workers: int,
+    ) -> Iterator[Trained]:
+        if not visits:
+            return
+        first = starting_weights(start, visits[0].client)
+        twins, shared = len(next(iter(first.values()))), trainer.prepared(first)
+        chunks = chunked(
+            visits, self._most_in_chunk(visits, twins, trainer is self._native), workers
+        )
+
+        def train(chunk: Sequence[Visit]) -> tuple[Weights, Tally]:
+            starts: list[Any] = [
+                trainer.prepared(start(visit.client)) if callable(start) else shared
+                for visit in chunk
+            ]
+            return trainer.alone(chunk, starts, correction)
+
+        side_by_side = workers > 1 and len(chunks) > 1
+        results = in_parallel(train, chunks, workers) if side_by_side else map(train, chunks)
+        for chunk, (weights, tally) in zip(chunks, results, strict=True):
+            self._tally.add(tally)
+            yield self._finish(chunk, weights, twins)
+
+    def _is_small(self, visits: Sequence[Visit], fills_cores: bool) -> bool:
+        most = MOST_SIDE_BY_SIDE if fills_cores else MOST_ALONE
         return self._native is not None and largest_batch(visits) * self._native.products <= most
 
     def _most_in_chunk(self, visits: Sequence[Visit], twins: int, native: bool) -> int:

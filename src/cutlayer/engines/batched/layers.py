@@ -48,7 +48,10 @@ def convolution(
     tape: Tape, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any, groups: int
 ) -> Tensor:
     convolve: Any = (torch.conv1d, torch.conv2d, torch.conv3d)[x.ndim - 3]
-    y: Tensor = convolve(x, weight.flatten(0, 1), _joined(bias), *geometry, groups * len(weight))
+    kernels = weight.flatten(0, 1)
+    if x.ndim == 4 and x.shape[1] == 1:  # one channel does not show that it comes last
+        kernels = kernels.to(memory_format=torch.channels_last)
+    y: Tensor = convolve(x, kernels, _joined(bias), *geometry, groups * len(weight))
     return y
 
 
