@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test bench lint format
+.PHONY: demo test bench paper lint format
 
 demo: .venv/.installed
 	$(BIN)/cutlayer demo
@@ -13,6 +13,9 @@ test: .venv/.installed-dev
 # For the options: make bench ARGS=--help
 bench: .venv/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+paper: .venv/.installed
+	$(BIN)/python -m studies $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -5,12 +5,12 @@ import os
 import platform
 from importlib.metadata import version
 
-from benchmarks import engines, scaling, speed
+from benchmarks import engines, scaling, speed, twins
 from benchmarks.peers import PEERS, PeerError
 from benchmarks.workloads import WORKLOADS
 from cutlayer import CutlayerError
 
-PARTS = ("speed", "engines", "scaling")
+PARTS = ("speed", "engines", "scaling", "twins")
 
 
 def main() -> None:
@@ -36,6 +36,8 @@ def main() -> None:
             engines.auto_against_eager(options.turns)
         if "scaling" in options.parts:
             scaling.report(options.turns)
+        if "twins" in options.parts:
+            twins.report()
     except (CutlayerError, PeerError) as error:
         raise SystemExit(f"Error: {error}") from error
 

@@ -76,6 +76,13 @@ def train(settings=None, model=None, data=None, **options):
     return cutlayer.run(settings, model=model, data=data, **options)
 
 
+def measure(settings, model=None, data=None, with_bounds=False, **options):
+    function = cutlayer.measure_bounds if with_bounds else cutlayer.measure_stability
+    options = {"report": False, "progress": False, "twins": 8} | options
+    settings = with_base({"data.holdout": 0.25} | settings)
+    return function(settings, model=model, data=data or sites(), **options)
+
+
 def setup_of(settings, model=None, data=None):
     inputs = Inputs(data or sites(), None, model)
     with repeatable(None, "cpu"):

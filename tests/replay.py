@@ -66,6 +66,30 @@ class Replay:
 
     sfl_v1 = fedavg
 
+    def dsgd(self):
+        if not self.t:
+            self.own = {name: copy.deepcopy(self.model) for name in self.sizes}
+        for visit in self.plan.visits(self.t):
+            self.local(self.own[visit.client], visit)
+        count, complete = len(self.own), self.options.topology == "complete"
+        apart = (torch.arange(count)[:, None] - torch.arange(count)).abs()
+        edges = (apart > 0) & (complete | (apart == 1) | (apart == count - 1))
+        degrees = edges.sum(dim=1).double()
+        mixing = edges / (1 + torch.maximum(degrees[:, None], degrees))
+        mixing += torch.diag(1 - mixing.sum(dim=1))
+        states = [copy.deepcopy(model.state_dict()) for model in self.own.values()]
+        everyone = torch.full((count,), 1 / count, dtype=torch.float64)
+        for model, row in zip([*self.own.values(), self.model], [*mixing, everyone], strict=True):
+            near = [(a, state) for a, state in zip(row, states, strict=True) if a > 0]
+            model.load_state_dict(
+                {
+                    key: sum(a * state[key] for a, state in near)
+                    if old.is_floating_point()
+                    else max(state[key] for _, state in near)
+                    for key, old in states[0].items()
+                }
+            )
+
     def sfl_v2(self):
         visits, back = self.plan.visits(self.t), self.model[self.at :]
         fronts = {visit.client: copy.deepcopy(self.model[: self.at]) for visit in visits}

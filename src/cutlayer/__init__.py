@@ -1,11 +1,21 @@
 """Split and federated learning on PyTorch. Start with `cutlayer.run`."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from cutlayer.errors import CutlayerError, DivergenceError, InputError, RunError
 
 if TYPE_CHECKING:
-    from cutlayer.api import Result, cut_points, demo, init, report, run
+    from cutlayer.api import (
+        Result,
+        cut_points,
+        demo,
+        init,
+        measure_bounds,
+        measure_stability,
+        report,
+        run,
+    )
 
 __all__ = [
     "CutlayerError",
@@ -16,6 +26,8 @@ __all__ = [
     "cut_points",
     "demo",
     "init",
+    "measure_bounds",
+    "measure_stability",
     "report",
     "run",
 ]
@@ -27,6 +39,8 @@ def __getattr__(name: str) -> Any:
         from importlib.metadata import version
 
         return version("cutlayer")
+    if name == "bounds":
+        return import_module("cutlayer.bounds")
     if name in __all__:
         from cutlayer import api
 
@@ -35,4 +49,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "bounds", "__version__"]

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from cutlayer import InputError
 from cutlayer.data import federate, partition, source_from_objects
 from cutlayer.experiment import validate
+from tests.helpers import setup_of
 
 labels = st.lists(st.integers(0, 5), min_size=1, max_size=120).map(lambda y: np.array([0, 1, *y]))
 seeds = st.integers(0, 2**32)
@@ -101,3 +102,14 @@ def test_a_sites_held_out_rows_do_not_depend_on_the_other_sites():
 def test_an_impossible_partition_names_the_setting(settings, message):
     with pytest.raises(InputError, match=message):
         federation_of(np.arange(20) % 2, **settings)
+
+
+def test_rows_per_client_caps_the_training_rows_and_leaves_the_held_out_ones():
+    whole, capped = (
+        setup_of({"data.holdout": 0.25} | cap).job.federation.clients
+        for cap in ({}, {"data.rows_per_client": 5})
+    )
+    for name, client in capped.items():
+        assert len(client.train) == min(5, len(whole[name].train))
+        assert set(client.train) <= set(whole[name].train)
+        assert client.holdout.tolist() == whole[name].holdout.tolist()

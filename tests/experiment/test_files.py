@@ -141,7 +141,9 @@ def test_the_starter_is_valid_with_its_options_switched_on():
     assert tomllib.loads(everything)["train"]["momentum"] == 0.9
 
 
-@pytest.mark.parametrize("file", sorted(ROOT.glob("examples/*.toml")), ids=lambda file: file.name)
+@pytest.mark.parametrize(
+    "file", sorted(ROOT.glob("examples/**/*.toml")), ids=lambda file: file.name
+)
 def test_the_examples_are_valid(file):
     assert load_grid(file, {}, settings_faults).cells
 
@@ -149,3 +151,30 @@ def test_the_examples_are_valid(file):
 def test_the_reference_lists_exactly_the_settings():
     page = (ROOT / "docs/experiment-file.md").read_text(encoding="utf-8")
     assert re.findall(r"(?m)^\| `([\w.]+)` \|", page) == list(KEYS)
+
+
+JOINED = {"data.source": "digits", "sweep": {"train.rounds, train.lr": [[1, 0.1], [2, 0.1]]}}
+
+
+def test_joined_keys_change_together_and_an_override_takes_one_out():
+    def swept(overrides):
+        trains = (cell.experiment.train for cell in load_grid(JOINED, overrides).cells)
+        return [(train.rounds, train.lr) for train in trains]
+
+    assert swept({}) == [(1, 0.1), (2, 0.1)]
+    assert swept({"train.lr": 0.5}) == [(1, 0.5), (2, 0.5)]
+    assert swept({"train.rounds": 7}) == [(7, 0.1)]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "cause"),
+    [
+        ({"train.rounds, train.lr": [[1, 0.1], [2]]}, "one item for each"),
+        ({"train.rounds, train.lr": [1, 2]}, "one item for each"),
+        ({"train.rounds, train.lr": [[1, 0.1]], "train.lr": [0.2]}, "train.lr twice"),
+        ({"train.rounds, train.lrr": [[1, 0.1]]}, "nearest known one is train.lr"),
+    ],
+)
+def test_faulty_joined_keys_are_named(sweep, cause):
+    with pytest.raises(InputError, match=cause):
+        load_grid(JOINED | {"sweep": sweep}, {})

@@ -46,6 +46,13 @@ def test_sfl_v2_with_only_the_loss_on_the_server_is_fedavg():
     assert_same(v2.state_dict(), train({"method.name": "fedavg"}, model).state_dict())
 
 
+@pytest.mark.parametrize("clients", [1, 2, 3])
+def test_dsgd_where_all_are_neighbours_is_fedavg_with_equal_weights(clients):
+    model, data = seeded(small_mlp), dict(list(sites().items())[:clients])
+    fedavg = train({"method.name": "fedavg", "method.weighting": "equal"}, model, data)
+    assert_same(train({"method.name": "dsgd"}, model, data).state_dict(), fedavg.state_dict())
+
+
 def test_one_full_step_of_fedavg_is_a_gradient_step_on_the_pooled_rows():
     model, data = seeded(small_mlp), sites()
     x, y = (torch.cat(column) for column in zip(*data.values(), strict=True))
@@ -80,11 +87,11 @@ def test_a_client_smaller_than_a_batch_or_one_row_over_still_trains(size):
 
 
 @pytest.mark.parametrize("engine", ["eager", "batched"])
-@pytest.mark.parametrize("method", ["ssl", "sfl-v1", "sfl-v2", "fedavg", "central"])
+@pytest.mark.parametrize("method", ["ssl", "sfl-v1", "sfl-v2", "fedavg", "dsgd", "central"])
 def test_bytes_are_counted_in_closed_form(method, engine):
     result = train({"method.name": method, "train.engine": engine}, seeded(small_mlp))
     front, whole, cut, labels = 35 * 8, (35 + 18) * 8, 3 * 4 * 5 * 8, 3 * 4 * 8
-    each = {"fedavg": (whole, whole), "central": (0, 0)}
+    each = {"fedavg": (whole, whole), "dsgd": (2 * whole, 0), "central": (0, 0)}
     up, down = each.get(method, (front + cut + labels, front + cut))
     for line in result.metrics:
         assert (line["bytes_up"], line["bytes_down"]) == (len(UNEQUAL) * up, len(UNEQUAL) * down)

@@ -13,6 +13,8 @@ METHODS = {
     "sfl-v2 by client": {"method.name": "sfl-v2", "method.order": "client"},
     "sfl-v2 reusing": {"method.name": "sfl-v2", "method.reuse": 3, "method.server_lr": 0.02},
     "fedavg": {"method.name": "fedavg"},
+    "dsgd": {"method.name": "dsgd"},
+    "dsgd, complete": {"method.name": "dsgd", "method.topology": "complete"},
     "central": {"method.name": "central"},
 }
 RULES = {

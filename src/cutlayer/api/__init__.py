@@ -1,9 +1,19 @@
 """The public functions, which `cutlayer` re-exports."""
 
 from cutlayer.api.cuts import cut_points
+from cutlayer.api.measuring import measure_bounds, measure_stability
 from cutlayer.api.reporting import report
 from cutlayer.api.result import Result
 from cutlayer.api.running import demo, run
 from cutlayer.api.starter import init
 
-__all__ = ["Result", "cut_points", "demo", "init", "report", "run"]
+__all__ = [
+    "Result",
+    "cut_points",
+    "demo",
+    "init",
+    "measure_bounds",
+    "measure_stability",
+    "report",
+    "run",
+]

@@ -61,6 +61,16 @@ class _Bars(SweepObserver):
             self._last_line = time.monotonic()
             self._print(f"{self._name}: round {metrics['round']}/{self._rounds}, {status}")
 
+    def counted(self, work: str, done: int, total: int) -> None:
+        assert self._run is not None
+        name = f"{self._name}: {work}"
+        if self._bars.tasks[-1].description != name:
+            self._bars.reset(self._run, total=total)  # or the time left would be the last work's
+        self._bars.update(self._run, description=name, completed=done, total=total, status="")
+        if self._bars.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self._print(f"{name}, {done / total:.0%} done")
+
     def _print(self, text: str) -> None:
         self._bars.console.print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
 

@@ -14,7 +14,7 @@ from cutlayer.errors import InputError
 from cutlayer.experiment import IN_MEMORY, load_grid
 from cutlayer.models import build_module
 from cutlayer.reports.records import group, read_records
-from cutlayer.reports.table import results_table
+from cutlayer.reports.table import results_table, tables
 from cutlayer.sweep import SweepFolder
 from cutlayer.training import RunFolder
 
@@ -50,6 +50,10 @@ class Result:
     def table(self) -> list[list[str]]:
         """The report's table of results as text, the header first."""
         return results_table(group(read_records(self.folder)))
+
+    def tables(self) -> dict[str, list[list[str]]]:
+        """All the report's tables by title: the results, and any of stability and bounds."""
+        return tables(group(read_records(self.folder)))
 
     def state_dict(self) -> dict[str, Tensor]:
         """The trained model's tensors, for `load_state_dict`."""

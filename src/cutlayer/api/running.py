@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import nn
 
@@ -15,11 +15,26 @@ from cutlayer.data import Data
 from cutlayer.errors import InputError
 from cutlayer.experiment import load_grid
 from cutlayer.sweep import SweepFolder, train_sweep
-from cutlayer.training import Inputs, RunFolder, settings_faults, train_run
+from cutlayer.training import Extension, Inputs, RunFolder, settings_faults, train_run
+
+Experiment = Location | Mapping[str, Any] | None
+
+
+class RunOptions(TypedDict, total=False):
+    """The keyword arguments of `run`."""
+
+    model: nn.Module | None
+    data: Data | Mapping[str, Data] | None
+    test: Data | None
+    overrides: Mapping[str, Any] | None
+    out: Location | None
+    resume: bool
+    report: bool
+    progress: bool
 
 
 def run(
-    experiment: Location | Mapping[str, Any] | None = None,
+    experiment: Experiment = None,
     *,
     model: nn.Module | None = None,
     data: Data | Mapping[str, Data] | None = None,
@@ -53,6 +68,24 @@ def run(
     >>> result.summary["test_accuracy"] > 0.9
     True
     """
+    given: RunOptions = {"model": model, "data": data, "test": test, "overrides": overrides}
+    given |= {"out": out, "resume": resume, "report": report, "progress": progress}
+    return run_extended(Extension(), experiment, **given)
+
+
+def run_extended(
+    extension: Extension,
+    experiment: Experiment,
+    *,
+    model: nn.Module | None = None,
+    data: Data | Mapping[str, Data] | None = None,
+    test: Data | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    out: Location | None = None,
+    resume: bool = False,
+    report: bool = True,
+    progress: bool = True,
+) -> Result:
     if resume and out is None:
         raise InputError("--resume needs --out, the folder of the run to continue.")
     source = {} if experiment is None else experiment
@@ -67,9 +100,16 @@ def run(
                 observer.note(f"{folder} holds nothing to resume, so the run starts afresh.")
             try:
                 if grid.axes:
-                    train_sweep(grid, inputs, SweepFolder(folder), resume, observer)
+                    train_sweep(grid, inputs, SweepFolder(folder), resume, observer, extension)
                 else:
-                    train_run(grid.cells[0].experiment, inputs, RunFolder(folder), resume, observer)
+                    train_run(
+                        grid.cells[0].experiment,
+                        inputs,
+                        RunFolder(folder),
+                        resume,
+                        observer,
+                        extension,
+                    )
             except KeyboardInterrupt as interrupt:
                 if folder.exists() and any(folder.iterdir()):
                     interrupt.add_note(f"Continue with --out {shlex.quote(str(folder))} --resume")

@@ -1,4 +1,3 @@
-# ruff: noqa: RUF002
 """Arithmetic for upper bounds: what a float cannot hold is rounded up, to TINY or to +inf."""
 
 import math

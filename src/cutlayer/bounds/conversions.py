@@ -1,4 +1,3 @@
-# ruff: noqa: RUF002, RUF003
 """From stability to generalisation. Both conversions are sound."""
 
 import math

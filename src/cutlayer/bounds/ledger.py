@@ -1,4 +1,3 @@
-# ruff: noqa: RUF002
 """The ledger bound: a proved stability bound that follows one run, row by row."""
 
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,3 @@
-# ruff: noqa: RUF002, RUF003
 """A proved convergence bound for local SGD whose aggregation weights may depend on the data."""
 
 import math

@@ -1,4 +1,3 @@
-# ruff: noqa: RUF002
 """The rates that [SL] states or quotes. They show shapes, and none is a guarantee."""
 
 from dataclasses import dataclass

@@ -1,6 +1,7 @@
 """The commands and their options. Nothing here may import torch before a command runs."""
 
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +19,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+File = Annotated[Path, typer.Argument(metavar="FILE", help="The experiment, in TOML.")]
+Twins = Annotated[int, typer.Option(metavar="N", help="Runs with one training row replaced.")]
 Out = Annotated[
     Path | None,
     typer.Option(metavar="DIR", help="Where to write. Default: a new folder under runs/."),
@@ -77,7 +80,7 @@ def init(name: Annotated[Path, typer.Argument(metavar="[NAME]")] = Path("experim
 
 @app.command()
 def run(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The experiment, in TOML.")],
+    file: File,
     out: Out = None,
     changes: Set = None,
     resume: Resume = False,
@@ -91,6 +94,32 @@ def run(
             file, overrides=overrides, out=out, resume=resume, report=not no_report
         )
     show_result(result, json)
+
+
+def _measuring(function: str) -> Callable[..., None]:
+    def command(
+        file: File,
+        twins: Twins = 32,
+        out: Out = None,
+        changes: Set = None,
+        resume: Resume = False,
+        json: Json = False,
+        no_report: NoReport = False,
+    ) -> None:
+        with guarded():
+            options = {"overrides": _overrides(changes), "out": out, "resume": resume}
+            result = getattr(cutlayer, function)(file, twins=twins, report=not no_report, **options)
+        show_result(result, json)
+
+    return command
+
+
+app.command("stability", help="Measure stability and the generalisation gap.")(
+    _measuring("measure_stability")
+)
+app.command("bounds", help="Put the bounds beside the measured values.")(
+    _measuring("measure_bounds")
+)
 
 
 @app.command()

@@ -42,11 +42,25 @@ def show_result(result: "Result", as_json: bool) -> None:
     if as_json:
         show_summary(result.summary)
         return
+    for title, table in result.tables().items():
+        if title != "Results":
+            typer.echo(title)
+        _show_table(table)
+    page = result.folder / "report.html"
+    typer.echo(f"Report: {page}" if page.exists() else f"Folder: {result.folder}")
+
+
+def _show_table(cells: list[list[str]]) -> None:
+    """A last column of remarks goes below the table, where it has room."""
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table
 
-    (first, *titles), *rows = result.table()
+    remarks = []
+    if cells[0][-1] == "Remarks":
+        remarks = [f"{row[0]}: {row[-1]}" for row in cells[1:] if row[-1]]
+        cells = [row[:-1] for row in cells]
+    (first, *titles), *rows = cells
     columns = Column(first), *(Column(title, justify="right") for title in titles)
     table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for row in rows:
@@ -56,5 +70,5 @@ def show_result(result: "Result", as_json: bool) -> None:
     roomy = console.options.update_width(1000)
     console.width = max(console.width, console.measure(table, options=roomy).maximum)
     console.print(table)
-    page = result.folder / "report.html"
-    typer.echo(f"Report: {page}" if page.exists() else f"Folder: {result.folder}")
+    for remark in remarks:
+        typer.echo(remark)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from cutlayer import draws
 from cutlayer.data import partition
 from cutlayer.data.rows import Rows
 from cutlayer.data.source import Array, Examples, Source, require_alike
@@ -124,6 +125,9 @@ def _clients(source: Source, labels: Indices, data: DataSettings, seed: int) -> 
             count = min(int(total * share + 0.5), len(rows) - 1)
             rest, chosen = partition.set_aside(labels[rows], count, (seed, role, name))
             rows, aside[role] = rows[rest], rows[chosen]
+        if data.rows_per_client:
+            chosen = draws.permutation((seed, "kept", name), len(rows))[: data.rows_per_client]
+            rows = rows[np.sort(chosen)]
         clients[name] = Client(rows, aside["validation"], aside["holdout"], start)
     return clients
 

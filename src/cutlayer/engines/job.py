@@ -20,7 +20,7 @@ class Job:
     federation: Federation
     optimizer: Optimizer
     loss: str
-    pooled: bool = False  # one client holds every row, and nothing crosses a link
+    pooled: bool = False  # one client holds every row
 
     @property
     def client_part(self) -> Part:
@@ -28,7 +28,7 @@ class Job:
 
     def rows(self, visit: Visit, steps: range, twins: int) -> Indices:
         """(twin, row): the batches of these steps, end to end."""
-        own = self._pool if self.pooled else self.federation.clients[visit.client].train
+        own = self.pool if self.pooled else self.federation.clients[visit.client].train
         drawn = own[np.concatenate(visit.batches[steps.start : steps.stop])]
         rows = drawn[None].repeat(twins, axis=0)
         for twin, row, replacement in visit.swaps:
@@ -40,5 +40,5 @@ class Job:
         return np.concatenate([self.rows(visit, range(step, step + 1), twins) for visit in visits])
 
     @cached_property
-    def _pool(self) -> Indices:
+    def pool(self) -> Indices:
         return np.sort(np.concatenate([c.train for c in self.federation.clients.values()]))

@@ -48,7 +48,8 @@ def score(job: Job, weights: Weights, rows: Rows, indices: Indices) -> Scores:
     for start in range(0, len(indices), size):
         batch = slice(start, start + size)
         x, y = rows.take(indices[batch])
-        output = job.network.predict(model, x).reshape(len(y), -1)
+        with torch.no_grad():
+            output = job.network.output(model, x).reshape(len(y), -1)
         scores.losses[batch] = row_losses(job.loss, output, y).numpy(force=True)
         if not torch.is_floating_point(y):
             scores.labels[batch] = y.numpy(force=True)
@@ -69,6 +70,7 @@ def _scores_of(role: str, job: Job, clients: Sequence[str], weights: Weights) ->
 
 
 QUESTIONS: dict[str, Callable[[Job, Sequence[str], Weights], dict[str, Any]]] = {
+    "train scores": partial(_scores_of, "train"),
     "holdout scores": partial(_scores_of, "holdout"),
     "validation scores": partial(_scores_of, "validation"),
 }

@@ -18,6 +18,4 @@ class Simulation:
 
     def take_tally(self) -> Tally:
         tally, self._tally = self._tally, Tally()
-        if self._job.pooled:
-            tally.bytes_up = tally.bytes_down = 0
         return tally

@@ -38,6 +38,7 @@ class DataSettings(Section):
     alpha: Positive = 0.5
     shards_per_client: Count = 2
     imbalance: Annotated[float, Field(ge=1)] = 1.0
+    rows_per_client: Count | None = None
 
 
 class ModelSettings(Section):
@@ -55,6 +56,7 @@ class MethodSettings(Section):
     order: Literal["step", "client"] = "step"
     server_lr: Annotated[float, Field(ge=0)] | None = None
     reuse: Count = 1
+    topology: Literal["ring", "complete"] = "ring"
 
 
 class TrainSettings(Section):

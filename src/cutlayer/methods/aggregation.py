@@ -17,6 +17,23 @@ def shares(clients: Sequence[str], context: Context) -> dict[str, float]:
     return {name: context.sizes[name] / context.total_rows for name in clients}
 
 
+def coefficients(clients: Sequence[str], context: Context) -> dict[str, float]:
+    """a_m, for these active clients."""
+    share = shares(clients, context)
+    factor = _reach(share, context) / sum(share.values())
+    return {name: own * factor for name, own in share.items()}
+
+
+def _reach(share: dict[str, float], context: Context) -> float:
+    """Σ a_m: how far the model goes towards the active clients' mean."""
+    active = sum(share.values())
+    return {
+        "renormalised": 1.0,
+        "partial": active,
+        "unbiased": active * len(context.sizes) / len(share),
+    }[context.experiment.train.aggregation]
+
+
 def aggregate(
     model: Weights, results: Iterable[Trained], visits: Sequence[Visit], context: Context
 ) -> Weights:
@@ -24,11 +41,7 @@ def aggregate(
     negative. Integer buffers take the maximum."""
     share = shares([visit.client for visit in visits], context)
     active = sum(share.values())
-    step = {
-        "renormalised": 1.0,
-        "partial": active,
-        "unbiased": active * len(context.sizes) / len(visits),
-    }[context.experiment.train.aggregation]
+    step = _reach(share, context)
 
     origins: Weights = {}
     totals: Weights = {}

@@ -53,4 +53,7 @@ class Method:
     placement: Placement
     start: Callable[[Weights, Context], State] = _only_the_model
     aggregates: bool = True
-    fronts_at_once: Callable[[Experiment], int] = lambda _: 1  # for the estimate of memory
+    has_bounds: bool = True  # its clients take whole-model steps, in turn or to be averaged
+    parts_held: Callable[[Experiment], int] = lambda _: 1  # clients' parts in memory at once
+    # A round's bytes up and down, where they are not what the engine counts for its calls.
+    traffic: Callable[[State, Context], tuple[int, int]] | None = None

@@ -35,7 +35,7 @@ def train_round(state: State, visits: Sequence[Visit], context: Context) -> Stat
     return State(front | server.weights, server.slots)
 
 
-def fronts_at_once(experiment: Experiment) -> int:
+def fronts_held(experiment: Experiment) -> int:
     return (experiment.train.clients_per_round or 1) if experiment.method.order == "step" else 1
 
 

@@ -19,6 +19,7 @@ class Network:
     inventory: Inventory
     trace: Trace
     reference: Part  # the module itself, unless its draws need the graph to key them
+    draws: bool  # random numbers, in a training step
     example: Tensor
     output_shape: tuple[int, ...]
     row_bytes: int  # the memory that a training step takes for each row
@@ -33,10 +34,10 @@ class Network:
         contiguous = torch.contiguous_format
         return {name: t.detach().clone(memory_format=contiguous) for name, t in tensors.items()}
 
-    def predict(self, weights: Weights, x: Tensor) -> Tensor:
+    def output(self, weights: Weights, x: Tensor) -> Tensor:
+        """In evaluation mode."""
         weights = weights | {name: weights[name].clone() for name in self.inventory.buffers}
-        with torch.no_grad():
-            output: Tensor = self.evaluator(self._under_every_name(weights), x)
+        output: Tensor = self.evaluator(self._under_every_name(weights), x)
         return output
 
     def state_dict(self, weights: Weights) -> Weights:
@@ -94,6 +95,7 @@ def study(module: nn.Module, example: Tensor) -> Network:
         inventory=inventory,
         trace=trace,
         reference=trace.whole if random else tracing.untraced().whole,
+        draws=random,
         example=example,
         output_shape=tuple(output.shape[1:]),
         row_bytes=max(larger - smaller, 0) + example[0].nbytes + output[0].nbytes,

@@ -1,7 +1,6 @@
 """The figures. Each is left out when the runs hold nothing for it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,22 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
 
 from cutlayer.reports.records import Group, Record, Values
-from cutlayer.reports.style import looks, new_axes, shortened
+from cutlayer.reports.stability import stability_plots
+from cutlayer.reports.style import Plot, add_legend, looks, new_axes, shortened
 
 _MOST_TICKS = 25
 MOST_GROUPS = 28  # after that the colours and dashes repeat
 
 
-@dataclass(frozen=True)
-class Plot:
-    name: str
-    title: str
-    caption: str
-    axes: Axes
-
-
 def plots(groups: Sequence[Group]) -> Iterator[Plot]:
     groups = groups[:MOST_GROUPS]
+    yield from stability_plots(groups)
     seeds = any(len(group.scored) > 1 for group in groups)
     band = " Lines are means over seeds, and bands span the lowest to the highest." * seeds
     score = "test_accuracy" if _has(groups, "test_accuracy") else "test_loss"
@@ -95,7 +88,7 @@ def _curves(groups: Sequence[Group], across: str, key: str) -> Axes:
         axes.yaxis.set_minor_formatter(NullFormatter())
     axes.set_xlabel("Round" if across == "round" else "Bytes sent")
     axes.set_ylabel(_NAMES[key] + " (%)" * (scale > 1))
-    _legend(axes, handles, [group.label for group in groups])
+    add_legend(axes, handles, [group.label for group in groups])
     return axes
 
 
@@ -168,7 +161,7 @@ def _dots(
             axes.vlines(x, values.min(0), values.max(0), color=colour, lw=0.8, rasterized=dense)
     axes.set_ylabel(up)
     _name_ticks(axes, across, names)
-    _legend(axes, handles, list(series))
+    add_legend(axes, handles, list(series))
     return axes
 
 
@@ -179,13 +172,3 @@ def _name_ticks(axes: Axes, title: str, names: Sequence[Any]) -> None:
     axes.set_xticks(range(0, len(names), stride), labels, **slant)
     axes.set_xlim(-0.6, len(names) - 0.4)
     axes.set_xlabel(title)
-
-
-def _legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
-    """Above the plot, where it hides nothing. The figure grows to make room."""
-    labels = [shortened(label, 60) for label in labels]
-    columns = max(1, min(len(labels), 72 // (max(map(len, labels)) + 7)))
-    figure = axes.get_figure(root=True)
-    assert figure
-    figure.set_figheight(figure.get_figheight() + 0.17 * (-(-len(labels) // columns) - 1))
-    figure.legend(handles, labels, loc="outside upper center", ncols=columns, columnspacing=1.2)

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from cutlayer.reports.figures import MOST_GROUPS, plots
 from cutlayer.reports.records import Record, group, varying_keys
 from cutlayer.reports.style import house_style, rendered
-from cutlayer.reports.table import results_table
+from cutlayer.reports.table import tables
 from cutlayer.training import storage
 
 _TEMPLATES = Environment(
@@ -42,7 +42,7 @@ def write_report(records: Sequence[Record], folder: Path, formats: Sequence[str]
     }
     page = _TEMPLATES.get_template("page.html").render(
         title=_title(settings),
-        table=results_table(groups),
+        tables=tables(groups),
         several_seeds=any(len(one.scored) > 1 for one in groups),
         notes=_notes(records, len(groups)),
         figures=figures,

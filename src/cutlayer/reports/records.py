@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from cutlayer.errors import InputError
 from cutlayer.experiment import read_toml
 from cutlayer.experiment.grid import flatten
+from cutlayer.stability import pooled
 from cutlayer.sweep import SweepFolder
 from cutlayer.training import RunFolder
 
@@ -29,6 +31,15 @@ class Record:
     def complete(self) -> bool:
         return self.summary.get("status") == "complete"
 
+    @cached_property
+    def distances(self) -> Values:
+        """(twin, round), if its stability was measured."""
+        return RunFolder(self.folder).read_distances()
+
+    @cached_property
+    def noise_floors(self) -> Values:
+        return np.array([line["noise_floor"] for line in RunFolder(self.folder).read_stability()])
+
 
 @dataclass(frozen=True)
 class Group:
@@ -38,6 +49,14 @@ class Group:
     @property
     def scored(self) -> list[Record]:
         return [record for record in self.records if record.complete]
+
+    @property
+    def measured(self) -> list[Record]:
+        return [record for record in self.scored if "stability" in record.summary]
+
+    @cached_property
+    def stability(self) -> dict[str, Any]:
+        return pooled([record.summary for record in self.measured])
 
     def curve(self, key: str) -> Values:
         """(seed, round). Failed seeds count only if none finished, and as far as all go."""

@@ -3,8 +3,9 @@
 import io
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
@@ -36,6 +37,14 @@ _SETTINGS: Any = {
 }
 
 
+@dataclass(frozen=True)
+class Plot:
+    name: str
+    title: str
+    caption: str
+    axes: Axes
+
+
 @contextmanager
 def house_style() -> Iterator[None]:
     with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
@@ -52,6 +61,16 @@ def looks() -> Iterator[tuple[str, str, str]]:
     lines = itertools.cycle(itertools.product(_DASHES, _COLOURS))
     for (dash, colour), marker in zip(lines, itertools.cycle(_MARKERS), strict=False):
         yield colour, dash, marker
+
+
+def add_legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
+    """Above the plot, where it hides nothing. The figure grows to make room."""
+    labels = [shortened(label, 60) for label in labels]
+    columns = max(1, min(len(labels), 72 // (max(map(len, labels)) + 7)))
+    figure = axes.get_figure(root=True)
+    assert figure
+    figure.set_figheight(figure.get_figheight() + 0.17 * (-(-len(labels) // columns) - 1))
+    figure.legend(handles, labels, loc="outside upper center", ncols=columns, columnspacing=1.2)
 
 
 def shortened(text: object, length: int) -> str:

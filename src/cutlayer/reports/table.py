@@ -1,4 +1,4 @@
-"""The table of results, as text, for the page and for the terminal."""
+"""The tables of results, as text, for the page and for the terminal."""
 
 from collections.abc import Callable, Sequence
 
@@ -14,6 +14,52 @@ _SCORES = {
     "Test loss": ("test_loss", 1, ".3g"),
 }
 _NOTHING = "–"
+_STATUSES = {"estimated": "estimated constants", "refuted": "published, refuted"}
+
+
+def tables(groups: Sequence[Group]) -> dict[str, list[list[str]]]:
+    found = {"Results": results_table(groups)}
+    if measured := [group for group in groups if group.measured]:
+        found["Stability"] = _stability_table(measured)
+    for group in measured:
+        if "bounds" in (record := group.measured[0]).summary:
+            whose = f" for {group.label}, seed {record.settings['seed']}"
+            found["Bounds" + whose * (len(groups) + len(group.records) > 2)] = _bounds_table(record)
+    return found
+
+
+def _stability_table(groups: Sequence[Group]) -> list[list[str]]:
+    rows = [["Run", "Stability ε²", "95% interval", "Distance ε", "Noise floor", "Gap"]]
+    for group in groups:
+        own = group.stability
+        rows.append(
+            [
+                group.label,
+                f"{own['stability']:.3g}" + " (unclear)" * own["unclear"],
+                "{:.3g} to {:.3g}".format(*own["interval"]),
+                f"{own['stability'] ** 0.5:.3g}",
+                f"{own['noise_floor']:.2g}",
+                f"{own['gap']:.2g} ± {own['gap_error']:.2g}",
+            ]
+        )
+    return rows
+
+
+def _bounds_table(record: Record) -> list[list[str]]:
+    summary = record.summary
+    rows = [["Bound", "Status", "Stability ε²", "Gap", "Optimality gap", "Remarks"]]
+    rows.append(
+        ["measured", "", f"{summary['stability']:.3g}", f"{summary['gap']:.2g}", _NOTHING, ""]
+    )
+    for name, bound in summary["bounds"].items():
+        cells = []
+        for key in ("stability", "gen", "optimality_gap"):
+            vacuous, value = key in bound["vacuous"], bound[key]
+            shown = f"{value:.3g}" if value is not None else "∞" if vacuous else _NOTHING
+            cells.append(shown + " (vacuous)" * vacuous)
+        remarks = bound["reason"] + " This run's measured stability exceeds it." * bound["exceeded"]
+        rows.append([name, _STATUSES.get(bound["status"], bound["status"]), *cells, remarks])
+    return rows
 
 
 def results_table(groups: Sequence[Group]) -> list[list[str]]:

@@ -84,9 +84,10 @@ def _digest(description: Any, tensors: Iterable[Tensor]) -> str:
     return digest.hexdigest()
 
 
-def save(path: Path, progress: Progress, identity: Identity) -> None:
+def save(path: Path, progress: Progress, identity: Identity, extra: Weights | None = None) -> None:
     state = progress.state
     groups = {"model": state.model, "server": state.server, "average": progress.average}
+    groups["extra"] = extra or {}
     groups |= {f"client{index}": own for index, own in enumerate(state.clients.values())}
     tensors = {f"{group}/{name}": t for group, own in groups.items() for name, t in own.items()}
     header = {
@@ -113,6 +114,12 @@ def load(path: Path, device: torch.device) -> Progress:
         clients = {name: groups.get(f"client{i}", {}) for i, name in enumerate(header["clients"])}
         state = State(groups["model"], groups.get("server", {}), clients)
         return Progress(header["rounds"], state, groups.get("average", {}))
+
+
+def load_extra(path: Path) -> Weights:
+    with _opened(path) as (file, _):
+        keys = [key for key in file.keys() if key.startswith("extra/")]  # noqa: SIM118
+        return {key.removeprefix("extra/"): file.get_tensor(key).clone() for key in keys}
 
 
 @contextmanager

@@ -8,8 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
 from cutlayer.data import Federation
-from cutlayer.errors import InputError
+from cutlayer.errors import InputError, describe
 from cutlayer.training import storage
 
 SWEEP_MARKER = "sweep.json"
@@ -37,11 +42,14 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.model = path / "model.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"  # written first: it marks a run
+        self.stability = path / "stability.jsonl"
+        self.twins = path / "twins.safetensors"
+        self.twins_checkpoint = path / "twins-checkpoint.safetensors"
 
     def require_usable(self, resume: bool) -> None:
         if not self.checkpoint.exists():
-            own = (self.partition.name, self.metrics.name, self.model.name)
-            storage.require_free(self.path, (*SHARED_FILES, *own))
+            own = (file.name for file in vars(self).values() if file != self.path)
+            storage.require_free(self.path, dict.fromkeys((*SHARED_FILES, *own)))
         elif not resume:
             raise InputError(
                 f"{self.path} already holds a run. Continue it with --resume, "
@@ -64,6 +72,14 @@ class RunFolder:
         with suppress(FileNotFoundError, ValueError), self.metrics.open(encoding="utf-8") as file:
             yield from map(json.loads, file)
 
+    def read_stability(self) -> list[dict[str, Any]]:
+        with _reading(self.stability):
+            return list(map(json.loads, self.stability.read_text(encoding="utf-8").splitlines()))
+
+    def read_distances(self) -> NDArray[np.float64]:
+        with _reading(self.twins):
+            return load_file(self.twins)["distances"]
+
     @contextmanager
     def metrics_log(self, done: int) -> Iterator[MetricsLog]:
         """Rounds past the checkpoint's will be run again, so their lines go."""
@@ -72,3 +88,11 @@ class RunFolder:
             file.writelines(json.dumps(line) + "\n" for line in kept)
         with self.metrics.open("a", encoding="utf-8") as file:
             yield MetricsLog(file)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, SafetensorError) as error:
+        raise InputError(f"{path} cannot be read ({describe(error)}).") from error

@@ -13,7 +13,14 @@ _MODEL_COPIES = 6
 _BYTES_PER_PLANNED_STEP = 150
 
 
-def require_room(experiment: Experiment, method: Method, job: Job) -> None:
+def require_room(experiment: Experiment, method: Method, job: Job, copies: int = 1) -> None:
+    each, device = needs(experiment, method, job), job.network.example.device
+    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+    memory.require(copies * sum(each.values()), "This run", max(each, key=each.__getitem__), room)
+
+
+def needs(experiment: Experiment, method: Method, job: Job) -> dict[str, int]:
+    """Each need, under the advice that shrinks it."""
     train, sizes = experiment.train, job.federation.sizes.values()
     tensors = job.network.module.state_dict() | dict(job.network.module.named_buffers())
     moments, active = len(job.optimizer.moments), train.clients_per_round or len(sizes)
@@ -30,15 +37,12 @@ def require_room(experiment: Experiment, method: Method, job: Job) -> None:
     else:
         per_unit = 24 * rows + _BYTES_PER_PLANNED_STEP
 
-    # Each need, under the advice that shrinks it.
-    needs = {
+    fewer = "Lower data.clients, or use a smaller model."
+    if job.split:
+        fewer = 'Lower train.clients_per_round, cut earlier, or set method.order = "client".'
+    return {
         "Use a smaller model.": model * (_MODEL_COPIES + moments + (train.output != "last")),
         "Lower train.batch_size.": rows * job.network.row_bytes * 3 // 2,
-        'Lower train.clients_per_round, cut earlier, or set method.order = "client".': (
-            (method.fronts_at_once(experiment) - 1) * front * (1 + moments)
-        ),
+        fewer: (method.parts_held(experiment) - 1) * front * (1 + moments),
         "Lower train.local_steps or train.local_epochs.": active * train.local_work * per_unit,
     }
-    device = job.network.example.device
-    room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
-    memory.require(sum(needs.values()), "This run", max(needs, key=needs.__getitem__), room)

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cutlayer.errors import DivergenceError, RunError, describe
@@ -28,6 +29,8 @@ def next_round(setup: Setup, progress: Progress) -> tuple[Progress, dict[str, An
     state = setup.method.round(progress.state, visits, setup.context)
     tally = setup.context.engine.take_tally()
     loss = tally.mean_loss  # before the clock is read, since this waits for a GPU
+    if setup.method.traffic:
+        tally.bytes_up, tally.bytes_down = setup.method.traffic(state, setup.context)
     metrics = {
         "round": number,
         "clients": [visit.client for visit in visits],
@@ -64,21 +67,37 @@ def run_rounds(
     save: Callable[[Progress], None],
 ) -> Progress:
     """However it ends, short of a kill, the last whole round is saved."""
-    due = time.monotonic() + _SECONDS_BETWEEN_SAVES
+    pacer = Pacer(lambda: save(progress))
     try:
         while progress.rounds < setup.experiment.train.rounds:
-            try:
+            with naming_round(progress.rounds + 1):
                 after, metrics = next_round(setup, progress)
-            except DivergenceError:
-                raise
-            except Exception as error:
-                raise RunError(f"Round {progress.rounds + 1} failed: {describe(error)}") from error
             record(metrics)
             progress = after
-            if (now := time.monotonic()) >= due:
-                save(progress)
-                cost = time.monotonic() - now
-                due = now + cost + max(_SECONDS_BETWEEN_SAVES, _WORK_PER_SAVE * cost)
+            pacer.offer()
     finally:
         save(progress)
     return progress
+
+
+@contextmanager
+def naming_round(number: int) -> Iterator[None]:
+    try:
+        yield
+    except DivergenceError:
+        raise
+    except Exception as error:
+        raise RunError(f"Round {number} failed: {describe(error)}") from error
+
+
+class Pacer:
+    """Saves when it is offered the chance, if enough work has been done since it last did."""
+
+    def __init__(self, save: Callable[[], None]) -> None:
+        self._save, self._due = save, time.monotonic() + _SECONDS_BETWEEN_SAVES
+
+    def offer(self) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._save()
+            cost = time.monotonic() - now
+            self._due = now + cost + max(_SECONDS_BETWEEN_SAVES, _WORK_PER_SAVE * cost)

@@ -14,3 +14,6 @@ class Observer:
 
     def advanced(self, metrics: dict[str, Any]) -> None:
         """A round has finished, with this line of `metrics.jsonl`."""
+
+    def counted(self, work: str, done: int, total: int) -> None:
+        """Some work that follows the training has got this far."""

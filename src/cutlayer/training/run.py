@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from safetensors import SafetensorError
@@ -11,6 +12,7 @@ from cutlayer.experiment import Experiment, to_toml
 from cutlayer.training import checkpoint, storage
 from cutlayer.training.checkpoint import Identity, Progress
 from cutlayer.training.evaluation import final_scores
+from cutlayer.training.extension import Extension
 from cutlayer.training.folder import RunFolder
 from cutlayer.training.inputs import Inputs
 from cutlayer.training.loop import first_progress, run_rounds
@@ -20,23 +22,30 @@ from cutlayer.training.setup import Setup, set_up
 from cutlayer.training.summary import summarise
 
 
-def check_run(experiment: Experiment, inputs: Inputs, folder: RunFolder, resume: bool) -> None:
+def check_run(
+    experiment: Experiment, inputs: Inputs, folder: RunFolder, resume: bool, extension: Extension
+) -> None:
     """Raise what `train_run` would raise before training, and write nothing."""
-    with _prepared(experiment, inputs, folder, resume):
+    with _prepared(experiment, inputs, folder, resume, extension):
         pass
 
 
 def train_run(
-    experiment: Experiment, inputs: Inputs, folder: RunFolder, resume: bool, observer: Observer
+    experiment: Experiment,
+    inputs: Inputs,
+    folder: RunFolder,
+    resume: bool,
+    observer: Observer,
+    extension: Extension,
 ) -> dict[str, Any]:
     """Returns the summary. A run that fails writes one too, and then raises `RunError`."""
-    with _prepared(experiment, inputs, folder, resume) as (setup, identity):
+    with _prepared(experiment, inputs, folder, resume, extension) as (setup, identity):
         for note in setup.notes:
             observer.note(note)
         with storage.owning(folder.path):
             folder.require_usable(resume)  # again, now that no other process can take it
             try:
-                return _train(setup, identity, folder, observer)
+                return _train(setup, identity, folder, observer, extension)
             except (OSError, SafetensorError) as error:
                 raise RunError(
                     f"Writing to {folder.path} failed ({describe(error)}). "
@@ -46,9 +55,10 @@ def train_run(
 
 @contextmanager
 def _prepared(
-    experiment: Experiment, inputs: Inputs, folder: RunFolder, resume: bool
+    experiment: Experiment, inputs: Inputs, folder: RunFolder, resume: bool, extension: Extension
 ) -> Iterator[tuple[Setup, Identity]]:
     folder.require_usable(resume)
+    experiment, notes = extension.adapted(experiment, inputs)
     done, stored = 0, None
     if folder.checkpoint.exists():
         done, stored = checkpoint.read_header(folder.checkpoint)
@@ -56,6 +66,8 @@ def _prepared(
         experiment = experiment.model_copy(update={"train": train})
     with repeatable(experiment.train.threads, experiment.train.device):
         setup = set_up(experiment, inputs)
+        setup = replace(setup, notes=(*notes, *setup.notes))
+        extension.check(setup)
         identity = Identity.of(setup)
         changes = list(stored.differences(identity)) if stored else []
         if done > experiment.train.rounds:
@@ -69,15 +81,17 @@ def _prepared(
 
 
 def _train(
-    setup: Setup, identity: Identity, folder: RunFolder, observer: Observer
+    setup: Setup, identity: Identity, folder: RunFolder, observer: Observer, extension: Extension
 ) -> dict[str, Any]:
-    rounds, progress = (
-        setup.experiment.train.rounds,
-        _starting_point(setup, identity, folder, observer),
-    )
+    rounds = setup.experiment.train.rounds
+    progress = _starting_point(setup, identity, folder, observer)
     observer.began(_title(setup), progress.rounds, rounds)
     finished = folder.read_summary() if progress.rounds == rounds else None
-    if finished and (finished["status"], finished["rounds"]) == ("complete", rounds):
+    if (
+        finished
+        and (finished["status"], finished["rounds"]) == ("complete", rounds)
+        and extension.is_done(finished)
+    ):
         return finished
 
     storage.write_text(folder.experiment, to_toml(setup.experiment))
@@ -95,9 +109,7 @@ def _train(
         try:
             progress = run_rounds(setup, progress, record, save)
         except RunError as error:
-            status = "diverged" if isinstance(error, DivergenceError) else "failed"
-            outcome = {"status": status, "error": str(error)}
-            storage.write_json(folder.summary, summarise(setup, folder, outcome))
+            storage.write_json(folder.summary, summarise(setup, folder, _failure(error)))
             kept = f"The last good checkpoint is {folder.checkpoint}."
             raise type(error)(f"{error} {kept}") from error.__cause__
 
@@ -105,8 +117,18 @@ def _train(
     storage.write_tensors(folder.model, model, {"format": "pt"})
     outcome = {"status": "complete", **final_scores(setup, progress.output)}
     summary = summarise(setup, folder, outcome)
+    try:
+        summary = extension.finish(setup, progress.output, summary, folder, observer)
+    except RunError as error:
+        storage.write_json(folder.summary, summary | _failure(error))
+        raise
     storage.write_json(folder.summary, summary)
     return summary
+
+
+def _failure(error: RunError) -> dict[str, Any]:
+    status = "diverged" if isinstance(error, DivergenceError) else "failed"
+    return {"status": status, "error": str(error)}
 
 
 def _starting_point(

@@ -1,4 +1,3 @@
-# ruff: noqa: RUF002
 """The constants of a run, from its checkpoints."""
 
 from collections.abc import Sequence

@@ -1,4 +1,3 @@
-# ruff: noqa: RUF002
 """Γ and Δ₀, by minimising the loss and each client's loss."""
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,3 @@
-# ruff: noqa: RUF003
 """Every client's loss and gradient moments at one model."""
 
 from collections.abc import Sequence

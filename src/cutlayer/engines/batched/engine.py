@@ -48,7 +48,8 @@ class BatchedEngine(Simulation):
         # Clients with as many rows as each other take the same steps, so they go side by side.
         visits = sorted(visits, key=lambda visit: -sum(map(len, visit.batches)))
         workers = torch.get_num_threads() if self._device == "cpu" else 1
-        if self._native and self._is_small(visits, len(visits) >= workers):
+        twins = len(next(iter(starting_weights(start, visits[0].client).values())))
+        if self._native and self._is_small(visits, len(visits) * twins >= workers):
             yield from self._train(self._native, visits, start, correction, workers)
             return
         # Those left over after an even share for each worker use every core together.
@@ -70,7 +71,7 @@ class BatchedEngine(Simulation):
             self._native
             and plain
             and front
-            and self._is_small(visits, torch.get_num_threads() == 1)
+            and self._is_small(visits, twins >= torch.get_num_threads())
         ):
             weights, tally = self._native.interleaved(visits, front, server.weights)
             chunks, stacks = [visits], [weights]

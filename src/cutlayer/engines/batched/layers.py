@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from cutlayer.engines.batched.tape import Tape
 
@@ -47,12 +48,28 @@ def linear(
 def convolution(
     tape: Tape, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any, groups: int
 ) -> Tensor:
-    convolve: Any = (torch.conv1d, torch.conv2d, torch.conv3d)[x.ndim - 3]
-    kernels = weight.flatten(0, 1)
-    if x.ndim == 4 and x.shape[1] == 1:  # one channel does not show that it comes last
+    (stride, padding, dilation), kernels, axes = geometry, weight.flatten(0, 1), x.ndim - 2
+    if kernels[0, 0].numel() == 1 and max(_each(stride, axes)) > 1:
+        # With a few channels last, oneDNN's AVX2 gradient for a strided 1×1 kernel never returns.
+        if padding != "valid" and any(sides := _each(padding, axes)):
+            x = functional.pad(x, [side for side in reversed(sides) for _ in range(2)])
+        x, stride, padding = _strided(x, _each(stride, axes)), 1, 0
+    if axes == 2 and x.shape[1] == 1:  # one channel does not show that it comes last
         kernels = kernels.to(memory_format=torch.channels_last)
-    y: Tensor = convolve(x, kernels, _joined(bias), *geometry, groups * len(weight))
+    convolve: Any = (torch.conv1d, torch.conv2d, torch.conv3d)[axes - 1]
+    y: Tensor = convolve(x, kernels, _joined(bias), stride, padding, dilation, groups * len(weight))
     return y
+
+
+def _each(value: Any, axes: int) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * (axes // len(values))
+
+
+def _strided(x: Tensor, strides: Sequence[int]) -> Tensor:
+    """Sliced with the channels last, so that its gradient keeps that layout."""
+    steps = (slice(None, None, stride) for stride in strides)
+    return x.movedim(1, -1)[(slice(None), *steps)].contiguous().movedim(-1, 1)
 
 
 def batch_norm(tape: Tape, x: Tensor, tensors: Sequence[Tensor | None], *options: Any) -> Tensor:

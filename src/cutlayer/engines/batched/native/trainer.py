@@ -11,6 +11,7 @@ from cutlayer.draws import Indices
 from cutlayer.engines.batched.chunks import largest_batch, runs
 from cutlayer.engines.batched.native.layout import VECTOR_BYTES, Layer, Layout
 from cutlayer.engines.batched.native.steps import take_steps
+from cutlayer.engines.batched.workers import in_parallel
 from cutlayer.engines.interface import Correction
 from cutlayer.engines.job import Job
 from cutlayer.engines.link import Tally
@@ -27,6 +28,12 @@ class Schedule(NamedTuple):
     bases: Indices  # (step, layer): where those weights begin
     scales: Any
     kept: Any
+
+
+class Turn(NamedTuple):
+    visit: Visit
+    steps: range
+    places: Indices  # (twin, layer): where those weights begin
 
 
 class NativeTrainer:
@@ -55,12 +62,11 @@ class NativeTrainer:
         stack = torch.cat(list(starts)) if len(starts) > 1 else starts[0].clone()
         twins, tally = len(stack) // len(chunk), Tally()
         places = self._places(stack).reshape(len(chunk), twins, -1)
-        room = self._room(largest_batch(chunk))
         if correction or self._job.optimizer.moments:
-            self._with_gradients(chunk, stack, correction, room, tally)
+            self._with_gradients(chunk, stack, correction, tally)
         else:
             steps = (range(len(visit.batches)) for visit in chunk)
-            self._descend(list(zip(chunk, steps, places, strict=True)), stack, room, tally)
+            self._descend(list(map(Turn, chunk, steps, places)), stack, tally)
         return dict(self._layout.views(stack)), tally
 
     def interleaved(
@@ -79,12 +85,12 @@ class NativeTrainer:
         places = self._places(fronts).reshape(len(visits), len(backs), -1) + backs.numel()
         places[..., cut:] = self._places(backs)[:, cut:] - fronts.shape[1]
         turns = [
-            (visit, range(step, step + 1), own)
+            Turn(visit, range(step, step + 1), own)
             for step in range(max(len(visit.batches) for visit in visits))
             for visit, own in zip(visits, places, strict=True)
             if step < len(visit.batches)
         ]
-        self._descend(turns, flat, self._room(largest_batch(visits)), tally)
+        self._descend(turns, flat, tally)
         for name, view in layout.views(backs, cut):
             server[name].copy_(view)
         return dict(layout.views(fronts)), tally
@@ -94,24 +100,26 @@ class NativeTrainer:
         starts: Indices = self._layout.table["start"]
         return np.arange(len(stack))[:, None] * stack.shape[1] + starts
 
-    def _descend(
-        self,
-        turns: Sequence[tuple[Visit, range, Indices]],
-        weights: Tensor,
-        room: Any,
-        tally: Tally,
-    ) -> None:
-        """Plain SGD. A turn is a visit, some of its steps, and the places of each of its twins."""
-        twins = len(turns[0][2])
-        drawn = np.hstack([self._job.rows(visit, steps, twins) for visit, steps, _ in turns])
-        sizes = [len(visit.batches[step]) for visit, steps, _ in turns for step in steps]
-        rates = np.tile([visit.rates[step] for visit, steps, _ in turns for step in steps], twins)
-        counts = [len(steps) for _, steps, _ in turns]
-        bases = np.stack([places for *_, places in turns], axis=1).repeat(counts, axis=1)
-        kept = 1 - rates * self._job.optimizer.weight_decay
-        ends = np.tile(sizes, twins).cumsum()
-        schedule = Schedule(drawn.ravel(), ends, bases.reshape(len(ends), -1), -rates, kept)
-        losses = self._run(schedule, weights, weights, room)
+    def _descend(self, turns: Sequence[Turn], weights: Tensor, tally: Tally) -> None:
+        """Plain SGD. Twins share nothing, so they are shared out among any cores that are free."""
+        twins = len(turns[0].places)
+        drawn = np.hstack([self._job.rows(turn.visit, turn.steps, twins) for turn in turns])
+        sizes = [len(turn.visit.batches[step]) for turn in turns for step in turn.steps]
+        rates = [turn.visit.rates[step] for turn in turns for step in turn.steps]
+        counts = [len(turn.steps) for turn in turns]
+        bases = np.stack([turn.places for turn in turns], axis=1).repeat(counts, axis=1)
+
+        def run(own: Indices) -> Any:
+            ends, steps = np.array(sizes * len(own)).cumsum(), np.array(rates * len(own))
+            kept = 1 - steps * self._job.optimizer.weight_decay
+            schedule = Schedule(
+                drawn[own].ravel(), ends, bases[own].reshape(len(ends), -1), -steps, kept
+            )
+            return self._run(schedule, weights, weights, self._room(max(sizes)))
+
+        workers = min(twins, torch.get_num_threads())
+        shares = np.array_split(np.arange(twins), workers)
+        losses, *_ = in_parallel(run, shares, workers) if workers > 1 else map(run, shares)
         tally.add_losses(torch.from_numpy(losses[: len(sizes)]), sum(sizes))
 
     def _with_gradients(
@@ -119,7 +127,6 @@ class NativeTrainer:
         chunk: Sequence[Visit],
         stack: Tensor,
         correction: Correction | None,
-        room: Any,
         tally: Tally,
     ) -> None:
         """An optimiser works element by element, so it can take a packed row as one tensor."""
@@ -129,7 +136,7 @@ class NativeTrainer:
             self._places(stack),
         )
         learner, gradients = optimizer.start({"": stack}, [""], 1), torch.empty_like(stack)
-        origins = stack.clone() if correction else stack
+        origins, room = stack.clone() if correction else stack, self._room(largest_batch(chunk))
         for step in range(max(len(visit.batches) for visit in chunk)):
             for copies, place in runs(chunk, step, twins):
                 batch, ones = (

@@ -1,0 +1,122 @@
+"""The figures of runs whose stability was measured."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from cutlayer.reports.records import Group, Record
+from cutlayer.reports.style import Plot, add_legend, looks, new_axes, shortened
+from cutlayer.stability import mean_interval
+
+_MOST_POINTS, _MOST_CLIENTS = 200, 15
+
+
+def stability_plots(groups: Sequence[Group]) -> Iterator[Plot]:
+    groups = [group for group in groups if group.measured]
+    if not groups:
+        return
+    axes = new_axes()
+    add_legend(axes, draw_distances(axes, groups), [group.label for group in groups])
+    caption = (
+        "The root mean square distance from the run to its twins, each of which has one training "
+        "row replaced. Bands are 95% intervals. Dotted lines are the noise floor."
+    )
+    yield Plot("distance", "Distance against round", caption, axes)
+    caption = (
+        "Loss on unseen rows minus loss on training rows, with 95% intervals. Filled marks compare "
+        "held-out and training rows. Open marks compare each twin with the run on the swapped rows."
+    )
+    yield Plot("gap", "Generalisation gap", caption, _gaps(groups))
+    first = groups[0].measured[0]
+    caption = (
+        f"How far replacing one of a client's rows moves the model ({groups[0].label}, seed "
+        f"{first.settings['seed']}). Dots are twins: trust a bar only as far as it has several."
+    )
+    yield Plot("leaning", "The clients that the model leans on most", caption, _leaning(first))
+    if any(bound.get("by_round") for bound in first.summary.get("bounds", {}).values()):
+        caption = (
+            f"For {groups[0].label}, seed {first.settings['seed']}. Refuted bounds are dashed."
+        )
+        yield Plot("bounds", "Stability and its bounds", caption, _bounds(first))
+
+
+def _curve(records: Sequence[Record]) -> tuple[Any, ...]:
+    """Some of the rounds, and at each the stability and the ends of its interval."""
+    distances = [record.distances for record in records]
+    rounds = min(own.shape[1] for own in distances)
+    shown = np.unique(np.linspace(0, rounds - 1, _MOST_POINTS).astype(int))
+    return shown + 1, *map(np.array, mean_interval([own[:, shown] ** 2 for own in distances]))
+
+
+def draw_distances(axes: Axes, groups: Sequence[Group], per_round: Sequence[int] = ()) -> list[Any]:
+    """Against rounds, or against steps if each group's steps `per_round` are given."""
+    handles = []
+    for index, (group, (colour, dash, marker)) in enumerate(zip(groups, looks(), strict=False)):
+        rounds, *values = _curve(group.measured)
+        x, (mean, low, high) = rounds * (per_round[index] if per_round else 1), np.sqrt(values)
+        dots: Any = {"marker": marker, "markersize": 3.5} if len(x) <= 10 else {}
+        handles += axes.plot(x, mean, color=colour, linestyle=dash, **dots)
+        axes.fill_between(x, low, high, color=colour, alpha=0.16, lw=0)
+        floors = np.array([record.noise_floors[rounds - 1] for record in group.measured])
+        axes.plot(x, np.sqrt(np.mean(floors**2, axis=0)), ":", color=colour, lw=0.9)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    axes.set(xlabel="Local step" if per_round else "Round", ylabel="Distance")
+    return handles
+
+
+def _gaps(groups: Sequence[Group]) -> Axes:
+    axes = new_axes()
+    for row, (group, (colour, _, _)) in enumerate(zip(groups, looks(), strict=False)):
+        scores = group.stability
+        gap, reach = scores["gap"], 1.96 * scores["gap_error"]
+        axes.hlines(row - 0.12, gap - reach, gap + reach, color=colour)
+        axes.hlines(row + 0.12, *scores["twin_gap_interval"], color=colour)
+        axes.plot(gap, row - 0.12, "o", color=colour, ms=4)
+        axes.plot(scores["twin_gap"], row + 0.12, "o", color=colour, mfc="white", ms=4)
+    axes.axvline(0, color="#888888", lw=0.6)
+    _name_rows(axes, [group.label for group in groups], "Gap in loss")
+    return axes
+
+
+def _leaning(record: Record) -> Axes:
+    axes, clients = new_axes(), record.summary["leaning"][:_MOST_CLIENTS]
+    (colour, _, _), rows = next(looks()), {own["client"]: row for row, own in enumerate(clients)}
+    axes.barh(
+        range(len(rows)), [own["stability"] ** 0.5 for own in clients], color=colour, alpha=0.35
+    )
+    twins = [twin for twin in record.summary["twins"] if twin["client"] in rows]
+    x, y = [twin["distance"] for twin in twins], [rows[twin["client"]] for twin in twins]
+    axes.plot(x, y, "o", color=colour, ms=2.5, rasterized=len(x) > 500)
+    _name_rows(axes, list(rows), "Distance")
+    axes.set_ylabel("Client")
+    return axes
+
+
+def _name_rows(axes: Axes, names: Sequence[str], across: str) -> None:
+    axes.set_yticks(range(len(names)), [shortened(name, 30) for name in names])
+    axes.set(ylim=(len(names) - 0.4, -0.6), xlabel=across)
+    axes.grid(False)
+    axes.grid(True, axis="x")
+    axes.locator_params(axis="x", nbins=5)
+
+
+def _bounds(record: Record) -> Axes:
+    axes, (rounds, mean, low, high) = new_axes(), _curve([record])
+    handles, labels = axes.plot(rounds, mean, color="#333333"), ["measured"]
+    axes.fill_between(rounds, low, high, color="#333333", alpha=0.16, lw=0)
+    drawn = {name: own for name, own in record.summary["bounds"].items() if own.get("by_round")}
+    trivial = record.summary["trivial_bounds"]["stability"]
+    ceiling = 1e4 * max(trivial, high.max(), 1e-300)  # far above it, one would flatten the rest
+    for (name, bound), (colour, _, _) in zip(drawn.items(), looks(), strict=False):
+        x, y = np.array(bound["by_round"], float).T
+        dash = "--" if bound["status"] == "refuted" else "-"
+        handles += axes.plot(x, np.minimum(y, 10 * ceiling), dash, color=colour, marker=".", ms=2)
+        labels.append(f"{name} ({bound['status']})")
+    handles.append(axes.axhline(trivial, color="#888888", linestyle=":", lw=0.9))
+    axes.set(xlabel="Round", ylabel="Stability ε²", yscale="log")
+    axes.set_ylim(top=min(ceiling, axes.get_ylim()[1]))
+    add_legend(axes, handles, [*labels, "vacuous above this"])
+    return axes

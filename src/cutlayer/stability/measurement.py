@@ -1,0 +1,138 @@
+"""What `cutlayer stability` adds to a run."""
+
+import json
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+from cutlayer.errors import InputError
+from cutlayer.experiment import Experiment
+from cutlayer.models import Weights
+from cutlayer.stability.distances import Distances, measure_distances, require_room_for
+from cutlayer.stability.gap import held_out_gap
+from cutlayer.stability.statistics import pooled
+from cutlayer.stability.twins import Twin, draw_twins
+from cutlayer.training import Extension, Inputs, Observer, RunFolder, storage
+from cutlayer.training.setup import Setup
+
+MOST_TWINS = 100_000
+_HOLDOUT, _FEW = 0.1, 10
+
+
+class Measurement(Extension):
+    def __init__(self, twins: object) -> None:
+        if (
+            isinstance(twins, bool)
+            or not isinstance(twins, Integral)
+            or not 1 <= twins <= MOST_TWINS
+        ):
+            raise InputError(f"--twins: should be from 1 to {MOST_TWINS:,}, and is {twins!r}.")
+        self._count: int = int(twins)
+
+    def adapted(self, experiment: Experiment, inputs: Inputs) -> tuple[Experiment, list[str]]:
+        data = experiment.data
+        if data.holdout or (
+            data.holdout is None and not inputs.source(data.source, data.test).test
+        ):
+            return experiment, []
+        if data.validation + _HOLDOUT >= 1:
+            raise InputError("data.validation leaves no rows to hold out for the twins. Lower it.")
+        data = data.model_copy(update={"holdout": _HOLDOUT})
+        note = f"data.holdout is {_HOLDOUT} in place of 0, since twins take held-out rows."
+        return experiment.model_copy(update={"data": data}), [note]
+
+    def check(self, setup: Setup) -> None:
+        if not any(len(client.holdout) for client in setup.job.federation.clients.values()):
+            raise InputError(
+                "No client has a held-out row for a twin to take. "
+                "Raise data.holdout, or lower data.clients."
+            )
+        require_room_for(setup, self._count)
+
+    def is_done(self, summary: dict[str, Any]) -> bool:
+        return len(summary.get("twins", ())) == self._count
+
+    def finish(
+        self,
+        setup: Setup,
+        model: Weights,
+        summary: dict[str, Any],
+        folder: RunFolder,
+        observer: Observer,
+    ) -> dict[str, Any]:
+        twins = draw_twins(setup.job.federation, setup.experiment.seed, self._count)
+        found = measure_distances(setup, twins, folder.twins_checkpoint, observer)
+        rounds = list(_by_round(found, halves=setup.job.split is not None))
+        storage.write_text(folder.stability, "".join(json.dumps(line) + "\n" for line in rounds))
+        distances = {"distances": torch.from_numpy(np.sqrt(found.squares[1:].sum(axis=2)))}
+        storage.write_tensors(folder.twins, distances, {"format": str(storage.FORMAT)})
+
+        listed, floor = _listed(setup, twins, found), rounds[-1]["noise_floor"]
+        added = pooled([{"twins": listed, "noise_floor": floor} | held_out_gap(setup, model)])
+        added |= {key: rounds[-1][key] for key in ("front_stability", "back_stability")}
+        added |= {"leaning": _leaning(listed), "twins": listed}
+        notes = list(_notes(setup, added))
+        for note in notes:
+            observer.note(note)
+        seconds = summary["seconds"] + float(found.seconds[0])
+        return summary | {"seconds": seconds, "notes": summary["notes"] + notes} | added
+
+
+def _by_round(found: Distances, halves: bool) -> Iterator[dict[str, Any]]:
+    means, floors = found.squares[1:].mean(axis=0).tolist(), np.sqrt(found.squares[0].sum(axis=1))
+    for index, (front, back) in enumerate(means):
+        yield {
+            "round": index + 1,
+            "stability": front + back,
+            "front_stability": front if halves else None,
+            "back_stability": back if halves else None,
+            "noise_floor": float(floors[index]),
+        }
+
+
+def _listed(setup: Setup, twins: Sequence[Twin], found: Distances) -> list[dict[str, Any]]:
+    clients, distances = setup.job.federation.clients, np.sqrt(found.squares[1:, -1].sum(axis=1))
+    return [
+        {
+            "client": twin.client,
+            "row": twin.row - clients[twin.client].first_row,
+            "replacement": twin.replacement - clients[twin.client].first_row,
+            "distance": float(distance),
+            "loss_change": float(change),
+        }
+        for twin, distance, change in zip(twins, distances, found.loss_changes, strict=True)
+    ]
+
+
+def _leaning(twins: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each client's own stability, the largest first."""
+    squares: dict[str, list[float]] = {}
+    for twin in twins:
+        squares.setdefault(twin["client"], []).append(twin["distance"] ** 2)
+    means = {name: float(np.mean(own)) for name, own in squares.items()}
+    ranked = sorted(means, key=lambda name: -means[name])
+    return [{"client": n, "twins": len(squares[n]), "stability": means[n]} for n in ranked]
+
+
+def _notes(setup: Setup, added: dict[str, Any]) -> Iterator[str]:
+    clients = setup.job.federation.clients.values()
+    if left_out := [len(client.train) for client in clients if not len(client.holdout)]:
+        yield (
+            f"{len(left_out):,} clients have no held-out row, so their {sum(left_out):,} training "
+            "rows count in neither the stability nor the gap."
+        )
+    if (moved := sum(twin["distance"] > 0 for twin in added["twins"])) < _FEW:
+        yield (
+            f"Only {moved} twins moved from the run, which is too few for a sound interval. "
+            "Raise --twins, or train for longer."
+        )
+    if added["unclear"]:
+        wider = 'train.dtype = "float64", ' * (setup.experiment.train.dtype != "float64")
+        yield (
+            f"The stability is unclear: its root, {added['stability'] ** 0.5:.3g}, is below three "
+            f"times the noise floor, {added['noise_floor']:.3g}, which rounding alone produces. "
+            f"Try {wider}a lower train.lr or a shorter run."
+        )

@@ -1,0 +1,36 @@
+"""Something more that is done with a run, in its folder."""
+
+from typing import Any
+
+from cutlayer.experiment import Experiment
+from cutlayer.models import Weights
+from cutlayer.training.folder import RunFolder
+from cutlayer.training.inputs import Inputs
+from cutlayer.training.observer import Observer
+from cutlayer.training.setup import Setup
+
+
+class Extension:
+    """This one does nothing more."""
+
+    def adapted(self, experiment: Experiment, inputs: Inputs) -> tuple[Experiment, list[str]]:
+        """The experiment as it needs it, and what the user should know about the changes."""
+        return experiment, []
+
+    def check(self, setup: Setup) -> None:
+        """Refuse, before any training, what it could not finish."""
+
+    def is_done(self, summary: dict[str, Any]) -> bool:
+        """Whether a finished run has its results already."""
+        return True
+
+    def finish(
+        self,
+        setup: Setup,
+        model: Weights,
+        summary: dict[str, Any],
+        folder: RunFolder,
+        observer: Observer,
+    ) -> dict[str, Any]:
+        """The summary with its results, once `model` is trained."""
+        return summary
