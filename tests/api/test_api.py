@@ -76,9 +76,16 @@ def test_every_public_name_is_what_the_api_defines():
         assert getattr(cutlayer, name).__name__ == name
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python-api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python-api.md", "docs/stability.md"])
 def test_the_manuals_python_examples_run(page):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))
     names = {}
     exec("\n".join(blocks), names)
     assert names["result"].summary["status"] == "complete"
+
+
+def test_the_bounds_pages_examples_run():
+    page = (ROOT / "docs/bounds.md").read_text(encoding="utf-8")
+    names = {"bounds": cutlayer.bounds}
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), names)
+    assert names["truth"].stability > 60 * names["claim"].stability

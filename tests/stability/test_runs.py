@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import subprocess
 
 import pytest
@@ -23,6 +24,7 @@ def test_the_commands_print_their_tables_and_draw_their_figures(tmp_path):
         'data = {source = "digits", holdout = 0}\nmodel.name = "softmax"\ntrain.rounds = 4'
     )
     options = {"capture_output": True, "text": True, "check": True}
+    options["env"] = os.environ | {"PYTHONIOENCODING": "ascii"}  # the tables have "ε" and "±"
     first = subprocess.run(
         [*COMMAND, "stability", file, "--twins=12", "--out=a", "--json"], **options
     )
@@ -37,6 +39,7 @@ def test_the_commands_print_their_tables_and_draw_their_figures(tmp_path):
     assert cutlayer.Result("a").summary["twins"] == summary["twins"]
     drawn = {figure.stem for figure in (tmp_path / "a/figures").glob("*.svg")}
     assert {"distance", "gap", "leaning", "bounds"} <= drawn
+    assert "mathdefault" not in (tmp_path / "a/figures/bounds.svg").read_text(encoding="utf-8")
 
 
 def test_the_run_is_the_one_that_training_alone_gives():
@@ -90,7 +93,7 @@ def test_a_sweep_pools_its_seeds():
 def test_a_client_with_no_held_out_row_is_left_out_and_that_is_said():
     summary = measure({}, seeded(small_mlp), sites(sizes={"big": 30, "tiny": 1}), twins=40).summary
     assert {twin["client"] for twin in summary["twins"]} == {"big"}
-    assert any("1 clients have no held-out row" in note for note in summary["notes"])
+    assert any("no held-out row (1 of 2)" in note for note in summary["notes"])
 
 
 def test_a_twin_that_diverges_is_reported_and_the_model_is_kept():

@@ -50,6 +50,8 @@ def _show_line(text: str, error: tomllib.TOMLDecodeError) -> str:
         hint = " Write a path with forward slashes, or in 'single quotes'."
     elif re.search("[\u2018\u2019\u201c\u201d]", line):
         hint = " It has curly quotes: use straight ones."
+    elif "\xa0" in line:
+        hint = " It has a no-break space: use an ordinary one."
     elif re.search(r"=\s*[A-Za-z]", line):
         hint = ' Text goes in "quotes".'
     else:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
-from matplotlib.ticker import EngFormatter, FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
 from cutlayer.reports.records import Group, Record, Values
 from cutlayer.reports.stability import stability_plots
-from cutlayer.reports.style import Plot, add_legend, looks, new_axes, shortened
+from cutlayer.reports.style import Plot, add_legend, looks, new_axes, shortened, use_log_scale
 
 _MOST_TICKS = 25
 MOST_GROUPS = 28  # after that the colours and dashes repeat
@@ -75,7 +75,7 @@ def _curves(groups: Sequence[Group], across: str, key: str) -> Axes:
         axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
         low, high = axes.get_xlim()
         axes.xaxis.set_minor_formatter(NullFormatter())
-        if high / low < 20:
+        if high / low < 100:
             axes.set_xscale("linear")
             axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
             axes.xaxis.set_major_locator(MaxNLocator(5))
@@ -83,9 +83,7 @@ def _curves(groups: Sequence[Group], across: str, key: str) -> Axes:
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     low, high = axes.dataLim.intervaly
     if scale == 1 and low > 0 and high / low > 30:
-        axes.set_yscale("log")
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        axes.yaxis.set_minor_formatter(NullFormatter())
+        use_log_scale(axes)
     axes.set_xlabel("Round" if across == "round" else "Bytes sent")
     axes.set_ylabel(_NAMES[key] + " (%)" * (scale > 1))
     add_legend(axes, handles, [group.label for group in groups])

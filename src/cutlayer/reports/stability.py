@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from cutlayer.reports.records import Group, Record
-from cutlayer.reports.style import Plot, add_legend, looks, new_axes, shortened
+from cutlayer.reports.style import Plot, add_legend, looks, new_axes, shortened, use_log_scale
 from cutlayer.stability import mean_interval
 
 _MOST_POINTS, _MOST_CLIENTS = 200, 15
@@ -116,7 +116,8 @@ def _bounds(record: Record) -> Axes:
         handles += axes.plot(x, np.minimum(y, 10 * ceiling), dash, color=colour, marker=".", ms=2)
         labels.append(f"{name} ({bound['status']})")
     handles.append(axes.axhline(trivial, color="#888888", linestyle=":", lw=0.9))
-    axes.set(xlabel="Round", ylabel="Stability ε²", yscale="log")
+    axes.set(xlabel="Round", ylabel="Stability ε²")
+    use_log_scale(axes)
     axes.set_ylim(top=min(ceiling, axes.get_ylim()[1]))
     add_legend(axes, handles, [*labels, "vacuous above this"])
     return axes

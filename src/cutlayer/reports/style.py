@@ -11,6 +11,7 @@ from typing import Any
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
 
 # Okabe and Ito's colours, which stay apart under the common kinds of colour blindness.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
@@ -54,6 +55,13 @@ def house_style() -> Iterator[None]:
 
 def new_axes() -> Axes:
     return Figure(figsize=(4.6, 3.1), layout="constrained").add_subplot()
+
+
+def use_log_scale(axes: Axes) -> None:
+    """With plain labels, since the usual ones are mathematical text, which is switched off."""
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def looks() -> Iterator[tuple[str, str, str]]:

@@ -29,7 +29,7 @@ def tables(groups: Sequence[Group]) -> dict[str, list[list[str]]]:
 
 
 def _stability_table(groups: Sequence[Group]) -> list[list[str]]:
-    rows = [["Run", "Stability ε²", "95% interval", "Distance ε", "Noise floor", "Gap"]]
+    rows = [["Run", "Stability ε²", "95% interval", "Noise floor²", "Gap", "Twins' gap"]]
     for group in groups:
         own = group.stability
         rows.append(
@@ -37,9 +37,9 @@ def _stability_table(groups: Sequence[Group]) -> list[list[str]]:
                 group.label,
                 f"{own['stability']:.3g}" + " (unclear)" * own["unclear"],
                 "{:.3g} to {:.3g}".format(*own["interval"]),
-                f"{own['stability'] ** 0.5:.3g}",
-                f"{own['noise_floor']:.2g}",
+                f"{own['noise_floor'] ** 2:.2g}",
                 f"{own['gap']:.2g} ± {own['gap_error']:.2g}",
+                f"{own['twin_gap']:.2g}",
             ]
         )
     return rows
@@ -48,9 +48,8 @@ def _stability_table(groups: Sequence[Group]) -> list[list[str]]:
 def _bounds_table(record: Record) -> list[list[str]]:
     summary = record.summary
     rows = [["Bound", "Status", "Stability ε²", "Gap", "Optimality gap", "Remarks"]]
-    rows.append(
-        ["measured", "", f"{summary['stability']:.3g}", f"{summary['gap']:.2g}", _NOTHING, ""]
-    )
+    measured = [f"{summary[key]:.3g}" for key in ("stability", "twin_gap")]
+    rows.append(["measured", "", *measured, _NOTHING, "The gap is the twins' estimate."])
     for name, bound in summary["bounds"].items():
         cells = []
         for key in ("stability", "gen", "optimality_gap"):

@@ -119,10 +119,10 @@ def _leaning(twins: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _notes(setup: Setup, added: dict[str, Any]) -> Iterator[str]:
     clients = setup.job.federation.clients.values()
-    if left_out := [len(client.train) for client in clients if not len(client.holdout)]:
+    if left_out := [client for client in clients if not len(client.holdout)]:
         yield (
-            f"{len(left_out):,} clients have no held-out row, so their {sum(left_out):,} training "
-            "rows count in neither the stability nor the gap."
+            f"Clients with no held-out row ({len(left_out):,} of {len(clients):,}) count in "
+            "neither the stability nor the gap."
         )
     if (moved := sum(twin["distance"] > 0 for twin in added["twins"])) < _FEW:
         yield (

@@ -12,7 +12,7 @@ import torch
 from cutlayer.engines.batched.check import run_alone
 from cutlayer.engines.batched.chunks import chunked, largest_batch
 from cutlayer.engines.batched.graph_trainer import GraphTrainer
-from cutlayer.engines.batched.native.selection import MOST_ALONE, MOST_SIDE_BY_SIDE, native_trainer
+from cutlayer.engines.batched.native.selection import is_small, native_trainer
 from cutlayer.engines.batched.workers import in_parallel
 from cutlayer.engines.interface import Correction, Start, Trained, starting_weights
 from cutlayer.engines.job import Job
@@ -49,7 +49,7 @@ class BatchedEngine(Simulation):
         visits = sorted(visits, key=lambda visit: -sum(map(len, visit.batches)))
         workers = torch.get_num_threads() if self._device == "cpu" else 1
         twins = len(next(iter(starting_weights(start, visits[0].client).values())))
-        if self._native and self._is_small(visits, len(visits) * twins >= workers):
+        if self._native and is_small(self._native, largest_batch(visits), len(visits) * twins):
             yield from self._train(self._native, visits, start, correction, workers)
             return
         # Those left over after an even share for each worker use every core together.
@@ -71,7 +71,7 @@ class BatchedEngine(Simulation):
             self._native
             and plain
             and front
-            and self._is_small(visits, twins >= torch.get_num_threads())
+            and is_small(self._native, largest_batch(visits), twins)
         ):
             weights, tally = self._native.interleaved(visits, front, server.weights)
             chunks, stacks = [visits], [weights]
@@ -110,10 +110,6 @@ class BatchedEngine(Simulation):
         for chunk, (weights, tally) in zip(chunks, results, strict=True):
             self._tally.add(tally)
             yield self._finish(chunk, weights, twins)
-
-    def _is_small(self, visits: Sequence[Visit], fills_cores: bool) -> bool:
-        most = MOST_SIDE_BY_SIDE if fills_cores else MOST_ALONE
-        return self._native is not None and largest_batch(visits) * self._native.products <= most
 
     def _most_in_chunk(self, visits: Sequence[Visit], twins: int, native: bool) -> int:
         rows = 0 if native else largest_batch(visits)  # compiled steps take a copy at a time

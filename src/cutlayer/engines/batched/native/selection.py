@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import torch
+
 from cutlayer.engines.batched.native.recognition import layers_of
 from cutlayer.engines.job import Job
 
@@ -9,9 +11,16 @@ if TYPE_CHECKING:
     from cutlayer.engines.batched.native.trainer import NativeTrainer
 
 # Multiplications in a step's forward pass. Past the first, the library's kernels win by using
-# every core, unless each core has a client of its own. Past the second, they win anyway.
-MOST_ALONE, MOST_SIDE_BY_SIDE = 32_000_000, 500_000_000
-_MOST_IN_A_LAYER = 500_000  # weights: the kernels count on them staying in the cache
+# every core, unless each core has a copy of its own to train. Past the second, they win anyway.
+_MOST_ALONE, _MOST_SIDE_BY_SIDE = 32_000_000, 500_000_000
+# The kernels count on a layer's weights and a batch staying in the cache.
+_MOST_IN_A_LAYER, _MOST_ROWS = 500_000, 1024
+
+
+def is_small(trainer: "NativeTrainer", rows: int, copies: int) -> bool:
+    """For steps on so many rows, of which so many can be taken at once."""
+    most = _MOST_SIDE_BY_SIDE if copies >= torch.get_num_threads() else _MOST_ALONE
+    return rows <= _MOST_ROWS and rows * trainer.products <= most
 
 
 def native_trainer(job: Job) -> "NativeTrainer | None":
