@@ -60,5 +60,8 @@ def compare(score: str, first: Sequence[Record], second: Sequence[Record]) -> Ou
     above, below = (np.mean(table) for table in tables)
     with np.errstate(divide="ignore", invalid="ignore"):
         ratios = np.nan_to_num(resampled_means(tables[0]) / resampled_means(tables[1]), nan=1.0)
-    near_floor = any(pooled(side)["unclear"] for side in both)
+    one, other = map(pooled, both)
+    apart = abs(one["stability"] ** 0.5 - other["stability"] ** 0.5)
+    floor = max(one["noise_floor"], other["noise_floor"])
+    near_floor = (one["unclear"] or other["unclear"]) and apart < 3 * floor
     return Outcome(above, below, above / below, *np.quantile(ratios, (0.025, 0.975)), near_floor)

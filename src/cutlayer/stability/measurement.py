@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -23,14 +22,10 @@ _HOLDOUT, _FEW = 0.1, 10
 
 
 class Measurement(Extension):
-    def __init__(self, twins: object) -> None:
-        if (
-            isinstance(twins, bool)
-            or not isinstance(twins, Integral)
-            or not 1 <= twins <= MOST_TWINS
-        ):
+    def __init__(self, twins: int) -> None:
+        if not isinstance(twins, int | np.integer) or not 1 <= twins <= MOST_TWINS:
             raise InputError(f"--twins: should be from 1 to {MOST_TWINS:,}, and is {twins!r}.")
-        self._count: int = int(twins)
+        self._count = int(twins)
 
     def adapted(self, experiment: Experiment, inputs: Inputs) -> tuple[Experiment, list[str]]:
         data = experiment.data

@@ -66,17 +66,12 @@ class BatchedEngine(Simulation):
         reuse: int = 1,
     ) -> Iterator[Trained]:
         twins = len(next(iter((front | server.weights).values())))
-        plain = not self._job.optimizer.moments and server_pace == reuse == 1
-        if (
-            self._native
-            and plain
-            and front
-            and is_small(self._native, largest_batch(visits), twins)
-        ):
+        plain = front and not self._job.optimizer.moments and server_pace == reuse == 1
+        if self._native and plain and is_small(self._native, largest_batch(visits), twins):
             weights, tally = self._native.interleaved(visits, front, server.weights)
             chunks, stacks = [visits], [weights]
         else:
-            chunks = chunked(visits, self._most_in_chunk(visits, twins, False), 1)
+            chunks = chunked(visits, self._most_in_chunk(visits, twins, native=False), 1)
             stacks, tally = self._graph.interleaved(chunks, front, server, server_pace, reuse)
         self._tally.add(tally)
         for chunk, stack in zip(chunks, stacks, strict=True):
@@ -94,9 +89,8 @@ class BatchedEngine(Simulation):
             return
         first = starting_weights(start, visits[0].client)
         twins, shared = len(next(iter(first.values()))), trainer.prepared(first)
-        chunks = chunked(
-            visits, self._most_in_chunk(visits, twins, trainer is self._native), workers
-        )
+        most = self._most_in_chunk(visits, twins, native=trainer is self._native)
+        chunks = chunked(visits, most, workers)
 
         def train(chunk: Sequence[Visit]) -> tuple[Weights, Tally]:
             starts: list[Any] = [

@@ -112,9 +112,8 @@ class NativeTrainer:
         def run(own: Indices) -> Any:
             ends, steps = np.array(sizes * len(own)).cumsum(), np.array(rates * len(own))
             kept = 1 - steps * self._job.optimizer.weight_decay
-            schedule = Schedule(
-                drawn[own].ravel(), ends, bases[own].reshape(len(ends), -1), -steps, kept
-            )
+            places = bases[own].reshape(len(ends), -1)
+            schedule = Schedule(drawn[own].ravel(), ends, places, -steps, kept)
             return self._run(schedule, weights, weights, self._room(max(sizes)))
 
         workers = min(twins, torch.get_num_threads())
@@ -130,20 +129,14 @@ class NativeTrainer:
         tally: Tally,
     ) -> None:
         """An optimiser works element by element, so it can take a packed row as one tensor."""
-        optimizer, twins, places = (
-            self._job.optimizer,
-            len(stack) // len(chunk),
-            self._places(stack),
-        )
+        optimizer, twins = self._job.optimizer, len(stack) // len(chunk)
         learner, gradients = optimizer.start({"": stack}, [""], 1), torch.empty_like(stack)
-        origins, room = stack.clone() if correction else stack, self._room(largest_batch(chunk))
+        origins = stack.clone() if correction else stack
+        places, room = self._places(stack), self._room(largest_batch(chunk))
         for step in range(max(len(visit.batches) for visit in chunk)):
             for copies, place in runs(chunk, step, twins):
-                batch, ones = (
-                    self._job.stacked_rows(copies[::twins], step, twins),
-                    np.ones(len(copies)),
-                )
-                ends = np.arange(1, len(batch) + 1) * batch.shape[1]
+                batch = self._job.stacked_rows(copies[::twins], step, twins)
+                ends, ones = np.arange(1, len(batch) + 1) * batch.shape[1], np.ones(len(batch))
                 gradient = gradients[place].zero_()
                 schedule = Schedule(batch.ravel(), ends, places[place], ones, ones)
                 losses = self._run(schedule, stack, gradients, room)[::twins]
