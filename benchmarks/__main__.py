@@ -21,7 +21,7 @@ def main() -> None:
     parser.add_argument(
         "--peers", nargs="*", choices=PEERS, help="all three, unless some are named"
     )
-    parser.add_argument("--turns", type=int, choices=range(1, 21), metavar="N", default=3)
+    parser.add_argument("--turns", type=int, choices=range(1, 21), metavar="N", default=2)
     options = parser.parse_args()
 
     cores = f"{os.cpu_count()} {platform.machine()} cores"

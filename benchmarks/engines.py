@@ -1,10 +1,14 @@
 """The default engine against the eager one, where stacking has the least to offer."""
 
-from functools import partial
+import statistics
 from typing import Any
 
-from benchmarks.table import header, in_turn, row
-from benchmarks.workloads import Workload, time_cutlayer
+from benchmarks.table import header, row
+from benchmarks.workloads import Workload, settings_of
+from cutlayer.experiment import load_grid
+from cutlayer.training import Inputs
+from cutlayer.training.loop import first_progress, next_round
+from cutlayer.training.setup import set_up
 
 _CASES: dict[str, tuple[str, str, int, dict[str, Any]]] = {
     "softmax, Adam": ("softmax", "mnist", 10, {"train.optimizer": "adam", "train.lr": 0.001}),
@@ -21,11 +25,17 @@ _METHODS = ("sfl-v1", "ssl", "sfl-v2")
 
 def auto_against_eager(turns: int) -> None:
     header("Eager's time over auto's", *_METHODS)
+    inputs = Inputs()
     for name, (model, source, active, changes) in _CASES.items():
-        ratios = []
-        for method in _METHODS:
-            workload = Workload(name, model, method, active, 4, source)
-            runs = (changes | {"train.engine": engine} for engine in ("auto", "eager"))
-            auto, eager = in_turn(turns, *(partial(time_cutlayer, workload, r, 64) for r in runs))
-            ratios.append(f"{eager.median / auto.median:.2f}×")
-        row(name, *ratios)
+        changes = changes | {"data.source": source}
+        workloads = (Workload(name, model, method, active, 1000) for method in _METHODS)
+        row(name, *(f"{_ratio(w, changes, inputs, 3 * turns):.2f}×" for w in workloads))
+
+
+def _ratio(workload: Workload, changes: dict[str, Any], inputs: Inputs, rounds: int) -> float:
+    """The engines take one round in turn, again and again. The first time warms up."""
+    grid = load_grid(settings_of(workload), changes | {"sweep.train.engine": ["eager", "auto"]})
+    setups = [set_up(cell.experiment, inputs) for cell in grid.cells]
+    start = first_progress(setups[0])
+    times = [[next_round(one, start)[1]["seconds"] for one in setups] for _ in range(rounds + 1)]
+    return statistics.median(eager / auto for eager, auto in times[1:])

@@ -21,6 +21,7 @@ State = dict[str, Tensor]
 class PlainLoop:
     def __init__(self, workload: Workload) -> None:
         torch.manual_seed(0)
+        self.workload, self.round_ms = workload, list[float]()
         x, self.y, *_ = images(workload.source)
         self.x = x / 255
         self.rows = torch.randperm(len(x)).view(CLIENTS, -1)
@@ -33,6 +34,19 @@ class PlainLoop:
             self.fronts = [copy.deepcopy(self.front) for _ in range(workload.active)]
             self.optimizers = [torch.optim.SGD(own.parameters(), LR) for own in self.fronts]
             self.optimizer = torch.optim.SGD(self.back.parameters(), LR)
+
+    def train_until(self, rounds: int) -> None:
+        while len(self.round_ms) < rounds:
+            began = time.perf_counter()
+            clients = torch.randperm(CLIENTS)[: self.workload.active].tolist()
+            getattr(self, self.workload.method.replace("-", "_"))(clients)
+            self.round_ms.append(1000 * (time.perf_counter() - began))
+
+    @torch.no_grad()
+    def timing(self) -> Timing:
+        *_, x, y = images(self.workload.source)
+        predicted = torch.cat([self.model.eval()(part / 255).argmax(1) for part in x.split(500)])
+        return Timing(self.round_ms[1:], float((predicted == y).float().mean()))
 
     def step(self, client: int, model: nn.Module, *optimizers: torch.optim.Optimizer) -> None:
         batch = self.rows[client][torch.randint(self.rows.shape[1], (BATCH,))]
@@ -80,13 +94,6 @@ def _mean(states: Iterable[State], count: int) -> State:
 
 
 def time_plain(workload: Workload) -> Timing:
-    loop, times = PlainLoop(workload), []
-    for _ in range(workload.rounds):
-        began = time.perf_counter()
-        clients = torch.randperm(CLIENTS)[: workload.active].tolist()
-        getattr(loop, workload.method.replace("-", "_"))(clients)
-        times.append(1000 * (time.perf_counter() - began))
-    *_, x, y = images(workload.source)
-    with torch.no_grad():
-        predicted = torch.cat([loop.model.eval()(part / 255).argmax(1) for part in x.split(500)])
-    return Timing(times[1:], float((predicted == y).float().mean()))
+    loop = PlainLoop(workload)
+    loop.train_until(workload.rounds)
+    return loop.timing()

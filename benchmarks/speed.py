@@ -2,23 +2,50 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.plain import time_plain
+from benchmarks.plain import PlainLoop
 from benchmarks.table import header, in_turn, row
-from benchmarks.workloads import Timing, Workload, images, time_cutlayer
+from benchmarks.workloads import Timing, Workload, images, settings_of, time_cutlayer
+from cutlayer.experiment import load_grid
+from cutlayer.training import Extension, Inputs, Observer, RunFolder, train_run
+
+_TURN_MS = 300
+
+
+class _Alternation(Observer):
+    """Whenever cutlayer has run for a while, the plain loop catches up with it. A shared machine's
+    speed drifts within seconds, and short turns let both feel that alike."""
+
+    def __init__(self, plain: PlainLoop) -> None:
+        self.plain, self.round_ms = plain, list[float]()
+
+    def advanced(self, metrics: dict[str, Any]) -> None:
+        self.round_ms.append(1000 * metrics["seconds"])
+        if sum(self.round_ms[len(self.plain.round_ms) :]) > _TURN_MS:
+            self.plain.train_until(len(self.round_ms))
+
+
+def _alternating(workload: Workload) -> tuple[Timing, Timing]:
+    x, y, x_test, y_test = images(workload.source)
+    inputs, both = Inputs((x, y), (x_test, y_test)), _Alternation(PlainLoop(workload))
+    (cell,) = load_grid(settings_of(workload), inputs.settings).cells
+    with tempfile.TemporaryDirectory() as out:
+        summary = train_run(cell.experiment, inputs, RunFolder(Path(out)), False, both, Extension())
+    both.plain.train_until(workload.rounds)
+    return Timing(both.round_ms[1:], summary["test_accuracy"]), both.plain.timing()
 
 
 def against_plain(workloads: Sequence[Workload], turns: int) -> None:
     header("Workload", "Model", "Method", "cutlayer (ms)", "Plain (ms)", "Ratio", "Accuracy (%)")
     for workload in workloads:
-        ours, plain = in_turn(
-            turns, partial(time_cutlayer, workload), partial(time_plain, workload)
-        )
+        ours, plain = _alternating(replace(workload, rounds=turns * workload.rounds))
         times = f"{ours.median:.0f}", f"{plain.median:.0f}", f"{plain.median / ours.median:.2f}×"
         accuracies = f"{100 * ours.accuracy:.0f} and {100 * plain.accuracy:.0f}"
         row(workload.name, workload.model, workload.method, *times, accuracies)

@@ -72,15 +72,13 @@ def settings_of(workload: Workload) -> dict[str, Any]:
     }
 
 
-def time_cutlayer(
-    workload: Workload, overrides: Mapping[str, Any] | None = None, test_rows: int = 10_000
-) -> Timing:
+def time_cutlayer(workload: Workload, overrides: Mapping[str, Any] | None = None) -> Timing:
     x, y, test_x, test_y = images(workload.source)
     with tempfile.TemporaryDirectory() as folder:
         result = cutlayer.run(
             settings_of(workload),
             data=(x, y),
-            test=(test_x[:test_rows], test_y[:test_rows]),
+            test=(test_x, test_y),
             overrides=overrides,
             out=folder,
             report=False,

@@ -47,6 +47,14 @@ def _transpose(batch: Any, lines: int, scratch: Any) -> None:
 
 
 @kernel
+def _differ(batch: Any, other: Any) -> bool:
+    differences = abs(len(batch) - len(other))
+    for at in range(min(len(batch), len(other))):
+        differences += batch[at] != other[at]
+    return differences > 0
+
+
+@kernel
 def _gather(inputs: Any, batch: Any, unit: float, x: Any) -> None:
     for row in range(len(batch)):
         source, upcoming = inputs[batch[row]], inputs[batch[min(row + 3, len(batch) - 1)]]
@@ -137,17 +145,18 @@ def _compiled(sources: str) -> Any:
         """Returns each step's summed loss. See `trainer.Schedule`."""
         # Numba's cache watches only this file, but is also keyed by what a function closes over.
         assert len(sources)
-        (inputs, unit, labels, numbers), (drawn, ends, all_bases, scales, kept) = data, schedule
+        (inputs, unit, labels, numbers), (drawn, spans, all_bases, scales, kept) = data, schedule
         values, _, _, scratch = room
         last, unit = layers[-1], weights.dtype.type(unit)
         live = np.empty((len(layers), layers.inputs.max() + 2), np.intp)
-        losses = np.zeros(len(ends))
-        for step in range(len(ends)):
-            batch = drawn[ends[step - 1] if step else 0 : ends[step]]
-            x = _matrix(values[0], 0, len(batch), inputs.shape[1])
-            _gather(inputs, batch, unit, x)
-            if layers[0].channels:
-                _transpose(x, layers[0].channels, scratch[0])
+        losses, batch = np.zeros(len(spans)), drawn[:0]
+        for step in range(len(spans)):
+            batch, before = drawn[spans[step, 0] : spans[step, 1]], batch
+            if _differ(batch, before):  # twins mostly share theirs
+                x = _matrix(values[0], 0, len(batch), inputs.shape[1])
+                _gather(inputs, batch, unit, x)
+                if layers[0].channels:
+                    _transpose(x, layers[0].channels, scratch[0])
             _forward(layers, weights, all_bases[step], len(batch), room, live)
 
             output = _matrix(values[len(layers)], 0, len(batch), last.line)

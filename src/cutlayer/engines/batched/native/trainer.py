@@ -18,13 +18,15 @@ from cutlayer.engines.link import Tally
 from cutlayer.models import Weights
 from cutlayer.plan import Visit
 
+_TWINS_IN_STEP = 5  # more would push each other's weights out of the cache
+
 
 class Schedule(NamedTuple):
     """Steps in order. Each multiplies its weights by `kept`, and adds `scales` times its gradient
     to the sink. Under plain SGD the sink is the weights, so no gradient is ever stored."""
 
     drawn: Indices  # every batch's rows, end to end
-    ends: Indices
+    spans: Indices  # (step, 2): where its batch begins and ends
     bases: Indices  # (step, layer): where those weights begin
     scales: Any
     kept: Any
@@ -50,7 +52,7 @@ class NativeTrainer:
         )
         # No steps, so that the code is ready before the first round is timed.
         none, weights = np.zeros(0, np.int64), torch.zeros(0, dtype=rows.dtype)
-        idle = Schedule(none, none, none.reshape(0, 1), none * 1.0, none * 1.0)
+        idle = Schedule(none, _spans(none), none.reshape(0, 1), none * 1.0, none * 1.0)
         self._run(idle, weights, weights, self._room(1))
 
     def prepared(self, start: Weights) -> Tensor:
@@ -110,16 +112,19 @@ class NativeTrainer:
         bases = np.stack([turn.places for turn in turns], axis=1).repeat(counts, axis=1)
 
         def run(own: Indices) -> Any:
-            ends, steps = np.array(sizes * len(own)).cumsum(), np.array(rates * len(own))
+            # A few twins take each step one after another, and so gather its batch only once.
+            twin, step = np.divmod(np.arange(len(own) * len(sizes)), len(sizes))
+            order = np.lexsort((step, twin // _TWINS_IN_STEP))
+            twin, step = twin[order], step[order]
+            spans, steps = _spans(sizes * len(own))[order], np.array(rates)[step]
             kept = 1 - steps * self._job.optimizer.weight_decay
-            places = bases[own].reshape(len(ends), -1)
-            schedule = Schedule(drawn[own].ravel(), ends, places, -steps, kept)
-            return self._run(schedule, weights, weights, self._room(max(sizes)))
+            schedule = Schedule(drawn[own].ravel(), spans, bases[own[twin], step], -steps, kept)
+            return self._run(schedule, weights, weights, self._room(max(sizes)))[twin == 0]
 
         workers = min(twins, torch.get_num_threads())
         shares = np.array_split(np.arange(twins), workers)
         losses, *_ = in_parallel(run, shares, workers) if workers > 1 else map(run, shares)
-        tally.add_losses(torch.from_numpy(losses[: len(sizes)]), sum(sizes))
+        tally.add_losses(torch.from_numpy(losses), sum(sizes))
 
     def _with_gradients(
         self,
@@ -136,9 +141,9 @@ class NativeTrainer:
         for step in range(max(len(visit.batches) for visit in chunk)):
             for copies, place in runs(chunk, step, twins):
                 batch = self._job.stacked_rows(copies[::twins], step, twins)
-                ends, ones = np.arange(1, len(batch) + 1) * batch.shape[1], np.ones(len(batch))
+                spans, ones = _spans([batch.shape[1]] * len(batch)), np.ones(len(batch))
                 gradient = gradients[place].zero_()
-                schedule = Schedule(batch.ravel(), ends, places[place], ones, ones)
+                schedule = Schedule(batch.ravel(), spans, places[place], ones, ones)
                 losses = self._run(schedule, stack, gradients, room)[::twins]
                 tally.add_losses(torch.from_numpy(losses), len(losses) * batch.shape[1])
                 if correction:
@@ -165,3 +170,8 @@ class NativeTrainer:
         convolutions = sum(bool(layer.image) for layer in self._layout.layers)
         lines = (len(table) + 1, convolutions, convolutions, 3)
         return tuple(torch.zeros(n, size, dtype=self._layout.dtype).numpy() for n in lines)
+
+
+def _spans(sizes: Any) -> Indices:
+    ends = np.cumsum(sizes, dtype=np.int64)
+    return np.stack([ends - sizes, ends], axis=1)
