@@ -35,6 +35,13 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
+def missing_object(key: str, argument: str) -> InputError:
+    return InputError(
+        f"{key}: <python> stands for an object that was handed to the Python API. "
+        f"Pass it again, as cutlayer.run(..., {argument}=...)."
+    )
+
+
 def unknown_choice(key: str, value: object, choices: Iterable[str]) -> str:
     """The fault for a value that is none of the choices, naming the nearest."""
     choices = list(choices)

@@ -2,6 +2,7 @@
 
 from cutlayer.data.federation import Client, Federation, federate
 from cutlayer.data.in_memory import Data, source_from_objects
+from cutlayer.data.origin import read_source
 from cutlayer.data.rows import Rows
 from cutlayer.data.source import Source
 from cutlayer.data.sources import load_source, source_faults
@@ -14,6 +15,7 @@ __all__ = [
     "Source",
     "federate",
     "load_source",
+    "read_source",
     "source_faults",
     "source_from_objects",
 ]

@@ -24,6 +24,15 @@ class Rows:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.x.shape[1:])
 
+    @property
+    def in_memory(self) -> bool:
+        """Whether `x` is one tensor, which may be read without `take`."""
+        return True
+
+    def fingerprint(self) -> list[Tensor]:
+        """Tensors that change when the rows do."""
+        return [self.x, self.y]
+
     def take(self, indices: Indices) -> tuple[Tensor, Tensor]:
         """Fresh copies of these rows' inputs and targets."""
         index = torch.from_numpy(indices).to(self.x.device)

@@ -1,14 +1,14 @@
 """Settings, and the files that hold them."""
 
+from cutlayer.experiment.data_settings import DataSettings
 from cutlayer.experiment.files import is_glob, parse_assignment, read_toml, to_toml
 from cutlayer.experiment.grid import Cell, Grid, load_grid
+from cutlayer.experiment.model_settings import ModelSettings
 from cutlayer.experiment.settings import (
     IN_MEMORY,
     KEYS,
-    DataSettings,
     Experiment,
     MethodSettings,
-    ModelSettings,
     TrainSettings,
 )
 from cutlayer.experiment.validation import Fault, validate

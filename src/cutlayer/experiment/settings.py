@@ -1,53 +1,15 @@
 """Every setting of an experiment. `None` stands for a default that depends on the data."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import Field
+
+from cutlayer.experiment.data_settings import DataSettings
+from cutlayer.experiment.model_settings import ModelSettings
+from cutlayer.experiment.section import Count, Positive, Section, Share, Text, Whole
 
 # What `data.source`, `data.test` and `model.name` hold when the API was handed the object itself.
 IN_MEMORY = "<python>"
-
-
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0, lt=2**63)]
-Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, lt=2**63)]
-Positive = Annotated[float, Field(gt=0)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
-
-    def with_defaults(self, **defaults: Any) -> Self:
-        """A copy in which these values fill the settings that are still `None`."""
-        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return self.model_copy(update=unset)
-
-
-class DataSettings(Section):
-    source: Text
-    test: Text | None = None
-    holdout: Share | None = None
-    validation: Share = 0.0
-    clients: Count | None = None
-    partition: Literal["iid", "dirichlet", "shards", "files"] | None = None
-    alpha: Positive = 0.5
-    shards_per_client: Count = 2
-    imbalance: Annotated[float, Field(ge=1)] = 1.0
-    rows_per_client: Count | None = None
-
-
-class ModelSettings(Section):
-    name: Text | None = None
-    hidden: list[Count] = Field(default=[200, 200])
-    width: Count | None = None
-    dropout: Share = 0.0
-    weights: Text | None = None
-    cut: str | None = None
 
 
 class MethodSettings(Section):

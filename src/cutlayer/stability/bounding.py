@@ -14,6 +14,7 @@ from cutlayer.stability.evidence import Evidence, gather
 from cutlayer.stability.measurement import Measurement
 from cutlayer.stability.tracking import require_room_for_problem
 from cutlayer.training import Observer, RunFolder
+from cutlayer.training.checkpoint import Progress
 from cutlayer.training.evaluation import ask_clients
 from cutlayer.training.loop import first_progress
 from cutlayer.training.setup import Setup
@@ -31,12 +32,13 @@ class Bounding(Measurement):
     def finish(
         self,
         setup: Setup,
-        model: Weights,
+        progress: Progress,
         summary: dict[str, Any],
         folder: RunFolder,
         observer: Observer,
     ) -> dict[str, Any]:
-        summary = super().finish(setup, model, summary, folder, observer)
+        summary = super().finish(setup, progress, summary, folder, observer)
+        model = progress.output
         trivial, constants = _trivial_bounds(setup, model), {}
         if reason := _outside_the_theory(setup):
             found = {
@@ -73,9 +75,10 @@ def _outside_the_theory(setup: Setup) -> str | None:
 def _trivial_bounds(setup: Setup, model: Weights) -> dict[str, float]:
     """A bound above these says nothing: two runs that each move as far as this one did, in
     opposite directions, and a gap as large as the untrained model's whole loss."""
-    start = first_progress(setup).state.model
+    start = first_progress(setup)
     moved = sum(
-        float((model[n] - start[n]).square().sum()) for n in setup.job.network.inventory.trainable
+        float((model[n] - start.output[n]).square().sum())
+        for n in setup.job.network.inventory.trainable
     )
     losses = [scores.losses for scores in ask_clients(setup, "holdout", start).values()]
     return {"stability": 4 * moved, "gen": float(np.concatenate(losses).mean())}

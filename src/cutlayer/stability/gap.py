@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from cutlayer.models import Weights
+from cutlayer.training.checkpoint import Progress
 from cutlayer.training.evaluation import ask_clients
 from cutlayer.training.setup import Setup
 
 
-def held_out_gap(setup: Setup, model: Weights) -> dict[str, float]:
+def held_out_gap(setup: Setup, progress: Progress) -> dict[str, float]:
     """Σ c (held-out loss − training loss) over the clients that hold rows out, and its error."""
-    held_out, trained = (ask_clients(setup, role, model) for role in ("holdout", "train"))
+    held_out, trained = (ask_clients(setup, role, progress) for role in ("holdout", "train"))
     names = [name for name, scores in held_out.items() if len(scores)]
     shares = np.array([len(trained[name]) for name in names], float)
     shares /= shares.sum()

@@ -9,12 +9,12 @@ import torch
 
 from cutlayer.errors import InputError
 from cutlayer.experiment import Experiment
-from cutlayer.models import Weights
 from cutlayer.stability.distances import Distances, measure_distances, require_room_for
 from cutlayer.stability.gap import held_out_gap
 from cutlayer.stability.statistics import pooled
 from cutlayer.stability.twins import Twin, draw_twins
 from cutlayer.training import Extension, Inputs, Observer, RunFolder, storage
+from cutlayer.training.checkpoint import Progress
 from cutlayer.training.setup import Setup
 
 MOST_TWINS = 100_000
@@ -29,9 +29,7 @@ class Measurement(Extension):
 
     def adapted(self, experiment: Experiment, inputs: Inputs) -> tuple[Experiment, list[str]]:
         data = experiment.data
-        if data.holdout or (
-            data.holdout is None and not inputs.source(data.source, data.test).test
-        ):
+        if data.holdout or (data.holdout is None and not inputs.source(data).test):
             return experiment, []
         if data.validation + _HOLDOUT >= 1:
             raise InputError("data.validation leaves no rows to hold out for the twins. Lower it.")
@@ -53,7 +51,7 @@ class Measurement(Extension):
     def finish(
         self,
         setup: Setup,
-        model: Weights,
+        progress: Progress,
         summary: dict[str, Any],
         folder: RunFolder,
         observer: Observer,
@@ -66,7 +64,7 @@ class Measurement(Extension):
         storage.write_tensors(folder.twins, distances, {"format": str(storage.FORMAT)})
 
         listed, floor = _listed(setup, twins, found), rounds[-1]["noise_floor"]
-        added = pooled([{"twins": listed, "noise_floor": floor} | held_out_gap(setup, model)])
+        added = pooled([{"twins": listed, "noise_floor": floor} | held_out_gap(setup, progress)])
         added |= {key: rounds[-1][key] for key in ("front_stability", "back_stability")}
         added |= {"leaning": _leaning(listed), "twins": listed}
         notes = list(_notes(setup, added))

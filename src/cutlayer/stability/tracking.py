@@ -1,5 +1,6 @@
 """The run once more, a step at a time, for what the bounds need to know about it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,7 +22,7 @@ from cutlayer.training.setup import Setup
 
 def require_room_for_problem(setup: Setup) -> None:
     rows = setup.job.federation.rows
-    needed = setup.context.total_rows * rows.x[0].numel() * rows.dtype.itemsize
+    needed = setup.context.total_rows * math.prod(rows.shape) * rows.dtype.itemsize
     memory.require(needed, "Estimating the bounds' constants", "Set data.rows_per_client.")
 
 

@@ -45,9 +45,9 @@ class Identity:
     @classmethod
     def of(cls, setup: Setup) -> "Identity":
         federation, network = setup.job.federation, setup.job.network
-        tensors = [federation.rows.x, federation.rows.y]
+        tensors = federation.rows.fingerprint()
         if federation.test is not None:
-            tensors += [federation.test.x, federation.test.y]
+            tensors += federation.test.fingerprint()
         for client in federation.clients.values():
             tensors += map(torch.from_numpy, (client.train, client.validation, client.holdout))
         model = network.state_dict(network.start())

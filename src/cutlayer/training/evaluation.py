@@ -5,21 +5,21 @@ from typing import Any
 import numpy as np
 
 from cutlayer.engines import Scores, score
-from cutlayer.models import Weights
+from cutlayer.training.checkpoint import Progress
 from cutlayer.training.setup import Setup
 
 
-def ask_clients(setup: Setup, role: str, model: Weights) -> dict[str, Scores]:
+def ask_clients(setup: Setup, role: str, progress: Progress) -> dict[str, Scores]:
     clients = list(setup.job.federation.clients)
-    return setup.context.engine.query(f"{role} scores", clients, model)
+    return setup.context.engine.query(f"{role} scores", clients, progress.output)
 
 
-def score_test_rows(setup: Setup, model: Weights) -> Scores:
+def score_test_rows(setup: Setup, progress: Progress) -> Scores:
     """On the test set, or else on every client's held-out rows."""
     test = setup.job.federation.test
     if test is None:
-        return Scores.joined(list(ask_clients(setup, "holdout", model).values()))
-    return score(setup.job, model, test, np.arange(len(test)))
+        return Scores.joined(list(ask_clients(setup, "holdout", progress).values()))
+    return score(setup.job, progress.output, test, np.arange(len(test)))
 
 
 def loss_and_accuracy(scores: Scores, classes: int, prefix: str = "") -> dict[str, float | None]:
@@ -30,10 +30,10 @@ def loss_and_accuracy(scores: Scores, classes: int, prefix: str = "") -> dict[st
     }
 
 
-def final_scores(setup: Setup, model: Weights) -> dict[str, Any]:
+def final_scores(setup: Setup, progress: Progress) -> dict[str, Any]:
     federation = setup.job.federation
-    classes, test = len(federation.classes), score_test_rows(setup, model)
-    validation = Scores.joined(list(ask_clients(setup, "validation", model).values()))
+    classes, test = len(federation.classes), score_test_rows(setup, progress)
+    validation = Scores.joined(list(ask_clients(setup, "validation", progress).values()))
     labels = federation.rows.y.numpy(force=True)
     mixes = {
         name: np.bincount(labels[client.train] if classes else [], minlength=classes)
@@ -44,7 +44,7 @@ def final_scores(setup: Setup, model: Weights) -> dict[str, Any]:
     recalls = hits / np.maximum(tested, 1)
     trained = np.sum(list(mixes.values()), axis=0)
 
-    held_out = ask_clients(setup, "holdout", model)
+    held_out = ask_clients(setup, "holdout", progress)
     measured = any(map(len, held_out.values()))
     per_client = []
     for name, own in held_out.items():

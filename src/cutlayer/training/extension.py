@@ -3,7 +3,7 @@
 from typing import Any
 
 from cutlayer.experiment import Experiment
-from cutlayer.models import Weights
+from cutlayer.training.checkpoint import Progress
 from cutlayer.training.folder import RunFolder
 from cutlayer.training.inputs import Inputs
 from cutlayer.training.observer import Observer
@@ -27,10 +27,10 @@ class Extension:
     def finish(
         self,
         setup: Setup,
-        model: Weights,
+        progress: Progress,
         summary: dict[str, Any],
         folder: RunFolder,
         observer: Observer,
     ) -> dict[str, Any]:
-        """The summary with its results, once `model` is trained."""
+        """The summary with its results, once the model is trained."""
         return summary

@@ -41,6 +41,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.model = path / "model.safetensors"
+        self.clients = path / "clients.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"  # written first: it marks a run
         self.stability = path / "stability.jsonl"
         self.twins = path / "twins.safetensors"

@@ -46,7 +46,7 @@ def next_round(setup: Setup, progress: Progress) -> tuple[Progress, dict[str, An
 
     after = Progress(number, state, updated_average(train, progress.average, state.model, number))
     if number == train.rounds or (train.eval_every and number % train.eval_every == 0):
-        scores = score_test_rows(setup, after.output)
+        scores = score_test_rows(setup, after)
         _require_finite(setup, number, "test loss", [scores.losses.sum()])
         metrics |= loss_and_accuracy(scores, len(setup.job.federation.classes), "test_")
     return after, metrics

@@ -115,10 +115,10 @@ def _train(
 
     model = setup.job.network.state_dict({name: t[0] for name, t in progress.output.items()})
     storage.write_tensors(folder.model, model, {"format": "pt"})
-    outcome = {"status": "complete", **final_scores(setup, progress.output)}
+    outcome = {"status": "complete", **final_scores(setup, progress)}
     summary = summarise(setup, folder, outcome)
     try:
-        summary = extension.finish(setup, progress.output, summary, folder, observer)
+        summary = extension.finish(setup, progress, summary, folder, observer)
     except RunError as error:
         storage.write_json(folder.summary, summary | _failure(error))
         raise

@@ -25,7 +25,7 @@ def is_small(trainer: "NativeTrainer", rows: int, copies: int) -> bool:
 
 def native_trainer(job: Job) -> "NativeTrainer | None":
     rows, layers = job.federation.rows, layers_of(job.network.trace.whole)
-    if not layers or not rows.x.is_cpu or not rows.dtype.is_floating_point:
+    if not (layers and rows.in_memory and rows.x.is_cpu and rows.dtype.is_floating_point):
         return None
     if any(layer.size > _MOST_IN_A_LAYER for layer in layers):
         return None
