@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class CutlayerError(Exception):
@@ -33,6 +34,14 @@ def describe(error: BaseException) -> str:
     """Another library's exception, in one line."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise InputError(
+            f"This needs {' and '.join(missing)}. "
+            f"In cutlayer's source folder, run: pip install '.[{extra}]'"
+        )
 
 
 def missing_object(key: str, argument: str) -> InputError:
