@@ -1,57 +1,21 @@
-"""The reference engine: one client at a time, with the halves really apart."""
+"""The reference engine: one client at a time, with the parts really apart."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from cutlayer.engines.backward import as_inputs, awaiting_gradient, gradients_of
+from cutlayer.engines.backward import as_inputs, awaiting_gradient
 from cutlayer.engines.interface import Correction, Start, Trained, starting_weights
 from cutlayer.engines.link import Link, Tally, copied
-from cutlayer.engines.losses import row_losses
+from cutlayer.engines.losses import step_losses
 from cutlayer.engines.noise import StepNoise
-from cutlayer.engines.optimizer import Learner, Optimizer
+from cutlayer.engines.optimizer import Learner
+from cutlayer.engines.party import Party
 from cutlayer.engines.simulation import Simulation
-from cutlayer.models import Part, Weights
+from cutlayer.models import Holding, Weights, twin_count
 from cutlayer.plan import Visit
-
-
-@dataclass
-class _Party:
-    """A client or a server, training its own part."""
-
-    part: Part
-    learner: Learner
-    optimizer: Optimizer
-    correction: Correction | None = None
-    start: Weights | None = None
-
-    def forward(self, noise: StepNoise, *inputs: Any) -> tuple[Any, ...]:
-        weights = self.learner.weights
-        self._leaves = {
-            name: weights[name].detach().requires_grad_() for name in self.part.trainable
-        }
-        return self.part(weights | self._leaves, noise, *inputs)
-
-    def update(
-        self,
-        outputs: Any,
-        slopes: Sequence[Tensor | None],
-        lr: float,
-        inputs: Sequence[Tensor] = (),
-    ) -> Sequence[Tensor | None]:
-        """Returns the gradients of `inputs`, taken before the update."""
-        found = gradients_of(outputs, slopes, [*inputs, *self._leaves.values()])
-        named = zip(self._leaves, found[len(inputs) :], strict=True)
-        gradients = {name: gradient for name, gradient in named if gradient is not None}
-        if self.correction and self.start:
-            for name, gradient in gradients.items():
-                weight = self.learner.weights[name]
-                gradients[name] = self.correction(gradient, weight, self.start[name])
-        self.optimizer.step(self.learner, gradients, lr)
-        return found[: len(inputs)]
 
 
 class EagerEngine(Simulation):
@@ -59,7 +23,7 @@ class EagerEngine(Simulation):
         self, visits: Sequence[Visit], start: Start, correction: Correction | None = None
     ) -> Iterator[Trained]:
         for visit in visits:
-            twins = self._twins(starting_weights(start, visit.client))
+            twins = self._twins(starting_weights(start, visit.client), {})
             results = [
                 self._alone(visit.of_twin(twin), own, link, correction)
                 for twin, (own, link) in enumerate(twins)
@@ -78,8 +42,8 @@ class EagerEngine(Simulation):
         assert split
         results: list[list[Weights]] = [[] for _ in visits]
         for twin, (start, link) in enumerate(self._twins(front, server.weights)):
-            back = _Party(split.back, server.at(twin), self._job.optimizer)
-            fronts = [self._party(split.front, link.down(start)) for _ in visits]
+            back = Party(split.back, server.at(twin), self._job.optimizer)
+            fronts = [self._party(split.client, link.down(start)) for _ in visits]
             own_visits = [visit.of_twin(twin) for visit in visits]
             for step in range(max(len(visit.batches) for visit in visits)):
                 for visit, client in zip(own_visits, fronts, strict=True):
@@ -89,18 +53,17 @@ class EagerEngine(Simulation):
                 result.append(link.up(client.learner.weights))
         yield from map(_trained, visits, results)
 
-    def _twins(self, weights: Weights, *others: Weights) -> Iterator[tuple[Weights, Link]]:
-        count = len(next(tensor for group in (weights, *others) for tensor in group.values()))
-        for twin in range(count):
+    def _twins(self, weights: Weights, others: Weights) -> Iterator[tuple[Weights, Link]]:
+        for twin in range(twin_count(weights or others)):
             link = Link(Tally() if twin else self._tally)
             yield {name: tensor[twin] for name, tensor in weights.items()}, link
 
     def _batch(self, visit: Visit, step: int) -> tuple[Tensor, Tensor]:
         return self._job.federation.rows.take(self._job.stacked_rows([visit], step, 1)[0])
 
-    def _party(self, part: Part, weights: Weights, *correcting: Any) -> _Party:
+    def _party(self, part: Holding, weights: Weights, *correcting: Any) -> Party:
         optimizer = self._job.optimizer
-        return _Party(part, optimizer.start(weights, part.trainable, 0), optimizer, *correcting)
+        return Party(part, optimizer.start(weights, part.trainable, 0), optimizer, *correcting)
 
     def _alone(
         self, visit: Visit, start: Weights, link: Link, correction: Correction | None
@@ -110,8 +73,9 @@ class EagerEngine(Simulation):
         if split is None:
             for step, lr in enumerate(visit.rates):
                 x, y = self._batch(visit, step)
-                (output,) = client.forward(StepNoise(visit, step), x)
-                self._descend(client, output, y, lr, link.tally)
+                (output,) = client.forward(self._job.network.reference, StepNoise(visit, step), x)
+                self._from_loss(client, output, y, link)
+                client.update(lr)
             return link.up(client.learner.weights)
         server = self._party(split.back, copied(split.back.select(start)), correction, start)
         for step in range(len(visit.batches)):
@@ -122,38 +86,54 @@ class EagerEngine(Simulation):
         self,
         visit: Visit,
         step: int,
-        client: _Party,
-        server: _Party,
+        client: Party,
+        server: Party,
         link: Link,
         server_pace: float = 1.0,
         reuse: int = 1,
     ) -> None:
+        split = self._job.split
+        assert split
         x, y = self._batch(visit, step)
         noise, lr = StepNoise(visit, step), visit.rates[step]
-        activations = client.forward(noise, x.clone())
+        activations = client.forward(split.front, noise, x.clone())
+        sent, kept = split.parted(activations)
 
-        received, labels = link.up((activations, y))
-        inputs, leaves = as_inputs(received, awaiting_gradient(activations))
-        (output,) = server.forward(noise, *inputs)
-        at_cut = self._descend(server, output, labels, lr * server_pace, link.tally, leaves)
+        received, labels = link.up((sent, None if split.tail else y))
+        inputs, leaves = as_inputs(received, awaiting_gradient(sent))
+        outputs = server.forward(split.back, noise, *inputs)
+        if split.tail:
+            own, own_leaves = as_inputs(copied(kept), awaiting_gradient(kept))
+            returned, returned_leaves = as_inputs(link.down(outputs), awaiting_gradient(outputs))
+            (output,) = client.forward(split.tail, noise, *own, *returned)
+            at_tail = self._from_loss(client, output, y, link, [*own_leaves, *returned_leaves])
+            at_kept, at_returned = at_tail[: len(own_leaves)], at_tail[len(own_leaves) :]
+            at_cut = server.backward(outputs, link.up(at_returned), leaves)
+        else:
+            assert labels is not None
+            at_kept, at_cut = [], self._from_loss(server, outputs[0], labels, link, leaves)
+        server.update(lr * server_pace)
 
-        slopes = link.down(at_cut)
-        client.update(activations, slopes, lr)
-        for _ in range(reuse - 1):
-            client.update(client.forward(noise, x.clone()), slopes, lr)
+        slopes = [*link.down(at_cut), *at_kept]
+        for use in range(reuse):
+            if use:
+                activations = client.forward(split.front, noise, x.clone())
+            client.backward(activations, slopes)
+            client.update(lr)
 
-    def _descend(
+    def _from_loss(
         self,
-        party: _Party,
+        party: Party,
         output: Tensor,
         targets: Tensor,
-        lr: float,
-        tally: Tally,
+        link: Link,
         inputs: Sequence[Tensor] = (),
     ) -> Sequence[Tensor | None]:
-        losses = row_losses(self._job.loss, output, targets)
-        tally.add_losses(losses.detach())
-        return party.update(losses, [torch.full_like(losses, 1 / len(losses))], lr, inputs)
+        """Backpropagate the batch's mean loss, as far as `inputs`."""
+        losses = step_losses(self._job.loss, output, targets)
+        link.tally.add_losses(losses.detach())
+        slopes = [torch.full_like(losses, 1 / len(losses))] if losses.requires_grad else []
+        return party.backward(losses, slopes, inputs)
 
 
 def _trained(visit: Visit, twins: list[Weights]) -> Trained:

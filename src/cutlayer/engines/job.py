@@ -9,7 +9,7 @@ import numpy as np
 from cutlayer.data import Federation
 from cutlayer.draws import Indices
 from cutlayer.engines.optimizer import Optimizer
-from cutlayer.models import Network, Part, Split
+from cutlayer.models import Holding, Network, Split
 from cutlayer.plan import Visit
 
 
@@ -23,8 +23,8 @@ class Job:
     pooled: bool = False  # one client holds every row
 
     @property
-    def client_part(self) -> Part:
-        return self.split.front if self.split else self.network.reference
+    def client_part(self) -> Holding:
+        return self.split.client if self.split else self.network.reference
 
     def rows(self, visit: Visit, steps: range, twins: int) -> Indices:
         """(twin, row): the batches of these steps, end to end."""

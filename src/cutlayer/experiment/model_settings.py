@@ -12,3 +12,4 @@ class ModelSettings(Section):
     dropout: Share = 0.0
     weights: Text | None = None
     cut: str | None = None
+    tail: str | None = None

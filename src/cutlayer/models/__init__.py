@@ -1,13 +1,14 @@
-"""The built-in models, the user's own, and cutting either in two."""
+"""The built-in models, the user's own, and cutting either into parts."""
 
 from cutlayer.models.cutting import Split, cut_points, split
-from cutlayer.models.graph import Noise, Part, Weights, tensors_in
+from cutlayer.models.graph import Holding, Noise, Part, Weights, tensors_in, twin_count
 from cutlayer.models.loading import build_module, load_weights, model_faults
 from cutlayer.models.network import Network, check_fit, study
 from cutlayer.models.tensors import copy_module
 from cutlayer.models.zoo import with_model_defaults
 
 __all__ = [
+    "Holding",
     "Network",
     "Noise",
     "Part",
@@ -22,5 +23,6 @@ __all__ = [
     "split",
     "study",
     "tensors_in",
+    "twin_count",
     "with_model_defaults",
 ]

@@ -1,154 +1,121 @@
-"""Cutting a model's graph after a submodule, into halves that run apart."""
+"""Cutting a model's graph after a submodule or two, into parts that run apart."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from typing import Any
 
 from torch import fx
 
 from cutlayer.errors import InputError
-from cutlayer.models.graph import Part, operation
+from cutlayer.models.division import Division, divide, is_layer, module_ends, weights_used
+from cutlayer.models.graph import Holding, Part, operation
 from cutlayer.models.network import Network
 
-WHOLE = ""  # the cut after the model itself: the server holds only the loss
+WHOLE = ""  # the cut after the model itself, which only the loss follows
 
 
 @dataclass(frozen=True)
 class Split:
-    """`back(weights, noise, *front(weights, noise, x))` is the whole model."""
+    """With `sent, kept = parted(front(x))`, the whole model is `back(*sent)`.
+
+    If it is U-shaped, the whole model is `tail(*kept, *back(*sent))`.
+    """
 
     cut: str
     front: Part
     back: Part
+    tail: Part | None
+    client: Holding  # the front's tensors and the tail's
+    sent: int  # how many of the front's outputs go to the server
     sends_input: bool  # a skip connection carries the raw rows across the cut
 
-
-@dataclass(frozen=True)
-class _Division:
-    front: list[fx.Node]
-    back: list[fx.Node]
-    crossing: list[fx.Node]
-    front_weights: set[str]
-    shared_weights: list[str]
-    sends_input: bool
+    def parted(self, outputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+        """The front's outputs: those for the server, and those that stay for the tail."""
+        return outputs[: self.sent], outputs[self.sent :]
 
 
-def cut_points(network: Network) -> list[str]:
+def cut_points(network: Network, tail: str | None = None) -> list[str]:
     """The submodules that the model can be cut after, in the order in which they finish."""
-    return [path for path in _divisions(network) if path != WHOLE]
+    return [path for path in divisions(network, tail) if path != WHOLE]
 
 
-def split(network: Network, cut: str | None = None) -> Split:
-    ends = _ends(network)
+def divisions(network: Network, tail: str | None = None) -> dict[str, Division]:
+    """By cut, for each one that works."""
+    whole = network.trace.whole
+    ends = module_ends(whole)
+    last = None if tail is None else ends[tail]
+    found = {
+        path: divide(whole, end, last) for path, end in ends.items() if last is None or end < last
+    }
+    return {path: division for path, division in found.items() if not division.shared_weights}
+
+
+def split(network: Network, cut: str | None = None, tail: str | None = None) -> Split:
+    whole = network.trace.whole
+    cut, division = _checked_division(network, cut, tail)
+    *_, x = whole.code.graph.find_nodes(op="placeholder")
+    results = whole.code.graph.output_node().all_input_nodes
+    in_front, in_tail = weights_used(division.front), weights_used(division.tail)
+    in_back = {*whole.trainable, *whole.buffers} - in_front - in_tail
+    last = _extract(whole, division.kept + division.returned, division.tail, results, in_tail)
+    return Split(
+        cut=cut,
+        front=_extract(whole, [x], division.front, division.sent + division.kept, in_front),
+        back=_extract(whole, division.sent, division.back, division.returned, in_back),
+        tail=None if tail is None else last,
+        client=Holding(*_in_order(whole, in_front | in_tail)),
+        sent=len(division.sent),
+        sends_input=division.sends_input,
+    )
+
+
+def _checked_division(network: Network, cut: str | None, tail: str | None) -> tuple[str, Division]:
+    ends = module_ends(network.trace.whole)
+    if tail is not None and tail not in ends:
+        raise InputError(
+            f"model.tail: the model cannot be cut after {tail!r}: {_why_missing(network, tail)}. "
+            + _options(network, None)
+        )
     if cut is None:
-        cut = _default_cut(network)
+        cut = _default_cut(network, tail)
     if cut not in ends:
-        raise _refusal(network, cut, _why_missing(network, cut))
-    division = _divide(network, ends[cut])
+        raise _refusal(network, cut, tail, _why_missing(network, cut))
+    if tail is not None and ends[tail] <= ends[cut]:
+        reason = f"model.tail, {tail!r}, must come later, or the server would have nothing to run"
+        raise _refusal(network, cut, tail, reason)
+    division = divide(network.trace.whole, ends[cut], None if tail is None else ends[tail])
     if division.shared_weights:
         raise _refusal(
             network,
             cut,
-            f"both halves would train {', '.join(division.shared_weights[:4])}. Freeze it with "
-            "requires_grad_(False), untie it, or cut where all its uses are on one side",
+            tail,
+            f"both the client and the server would train {', '.join(division.shared_weights[:4])}. "
+            "Freeze it with requires_grad_(False), untie it, or set model.cut and model.tail so "
+            "that all its uses are on one side",
         )
-    whole = network.trace.whole
-    *_, x = whole.code.graph.find_nodes(op="placeholder")
-    results = whole.code.graph.output_node().all_input_nodes
-    server_weights = {*whole.trainable, *whole.buffers} - division.front_weights
-    return Split(
-        cut,
-        _extract(whole, [x], division.front, division.crossing, division.front_weights),
-        _extract(whole, division.crossing, division.back, results, server_weights),
-        division.sends_input,
-    )
+    return cut, division
 
 
-def _ends(network: Network) -> dict[str, fx.Node]:
-    """The last node of each module. A list of modules, never itself called, ends with its last."""
-    nodes = network.trace.whole.code.graph.nodes
-    called = {path for node in nodes for path in node.meta.get("ends", ())}
-    ends: dict[str, fx.Node] = {}
-    for node in nodes:
-        for path in node.meta.get("ends", ()):
-            ends[path] = node
-            while (path := path.rpartition(".")[0]) and path not in called:
-                ends.pop(path, None)
-                ends[path] = node
-    return ends
-
-
-def _is_stored(node: fx.Node) -> bool:
-    return node.op == "get_attr" or "weight" in node.meta
-
-
-def _divide(network: Network, end: fx.Node) -> _Division:
-    graph = network.trace.whole.code.graph
-    *_, x = graph.find_nodes(op="placeholder")
-    front, back = {x: None}, list[fx.Node]()
-    # What no layer has touched still gives the rows away.
-    raw = {x}
-    for node in graph.nodes:
-        if node.op in ("placeholder", "output") or _is_stored(node):
-            continue
-        inputs = node.all_input_nodes
-        # Sizes and the items of a tuple are read on the client, so that only they need cross.
-        only_reads = not node.meta["has_tensors"] or (
-            operation(node) == "getitem" and inputs[0].meta["shape"] is None
-        )
-        if node <= end or (only_reads and inputs and all(item in front for item in inputs)):
-            front[node] = None
-            if raw.intersection(inputs) and node.meta["has_tensors"] and not _is_layer(node):
-                raw.add(node)
-        else:
-            back.append(node)
-    crossing = [node for node in front if any(user not in front for user in node.users)]
-    in_front, in_back = _weights_used(front), _weights_used(back)
-    return _Division(
-        front=list(front)[1:],
-        back=back,
-        crossing=crossing,
-        front_weights=in_front,
-        shared_weights=sorted(in_front & in_back),
-        sends_input=not raw.isdisjoint(crossing),
-    )
-
-
-def _weights_used(nodes: Iterable[fx.Node]) -> set[str]:
-    inputs = (item for node in nodes for item in node.all_input_nodes)
-    return {item.meta["weight"] for item in inputs if "weight" in item.meta}
-
-
-def _is_layer(node: fx.Node) -> bool:
-    """Whether it applies a matrix or a kernel, rather than a scale or a shift."""
-    return any(
-        item.meta.get("is_parameter") and len(item.meta["shape"]) > 1
-        for item in node.all_input_nodes
-    )
-
-
-def _divisions(network: Network) -> dict[str, _Division]:
-    divisions = {path: _divide(network, end) for path, end in _ends(network).items()}
-    return {path: division for path, division in divisions.items() if not division.shared_weights}
-
-
-def _default_cut(network: Network) -> str:
+def _default_cut(network: Network, tail: str | None) -> str:
     """Just before the second layer, or else the earliest place where only activations cross."""
-    divisions = _divisions(network)
-    if set(divisions) == {WHOLE} and WHOLE in network.trace.sealed:
-        raise _refusal(network, None, _why_sealed(network, WHOLE))
-    if len(divisions) > 1:
-        del divisions[WHOLE]
+    working = divisions(network, tail)
+    if set(working) <= {WHOLE} and WHOLE in network.trace.sealed:
+        raise _refusal(network, None, tail, _why_sealed(network, WHOLE))
+    if not working:
+        raise InputError(f"model.tail: no cut works before {tail!r}. Name a later submodule.")
+    if len(working) > 1:
+        working.pop(WHOLE, None)
 
     def drawbacks(path: str) -> tuple[int, ...]:
-        division = divisions[path]
-        layers = sum(map(_is_layer, division.front))
-        tensors = sum(node.meta["has_tensors"] for node in division.crossing)
+        division = working[path]
+        layers = sum(map(is_layer, division.front))
+        tensors = sum(node.meta["has_tensors"] for node in division.sent)
         # Dropout and flattening send no less than the layer before them.
         ends_idly = not division.front or operation(division.front[-1]) in ("mul", "flatten")
         return not layers, division.sends_input, tensors > 1, layers, ends_idly
 
-    return min(reversed(divisions), key=drawbacks)
+    return min(reversed(working), key=drawbacks)
 
 
 def _why_missing(network: Network, cut: str) -> str:
@@ -170,15 +137,17 @@ def _why_sealed(network: Network, path: str) -> str:
     )
 
 
-def _refusal(network: Network, cut: str | None, reason: str) -> InputError:
-    working = cut_points(network)
-    options = (
-        f"These cuts work: {', '.join(working)}."
-        if working
-        else 'No cut works, but method.name = "fedavg" needs none.'
-    )
+def _refusal(network: Network, cut: str | None, tail: str | None, reason: str) -> InputError:
     place = "" if cut is None else f" after {cut!r}"
-    return InputError(f"model.cut: the model cannot be cut{place}: {reason}. {options}")
+    return InputError(
+        f"model.cut: the model cannot be cut{place}: {reason}. {_options(network, tail)}"
+    )
+
+
+def _options(network: Network, tail: str | None) -> str:
+    if working := cut_points(network, tail):
+        return f"These cuts work: {', '.join(working)}."
+    return 'No cut works, but method.name = "fedavg" needs none.'
 
 
 def _extract(
@@ -203,8 +172,12 @@ def _extract(
     for node in nodes:
         copy(node)
     graph.output(tuple(map(copy, outputs)))
-    return Part(
-        fx.GraphModule(whole.code, graph),
+    return Part(*_in_order(whole, owned), fx.GraphModule(whole.code, graph))
+
+
+def _in_order(whole: Part, owned: set[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The trainable tensors among these, and the buffers."""
+    return (
         tuple(name for name in whole.trainable if name in owned),
         tuple(name for name in whole.buffers if name in owned),
     )

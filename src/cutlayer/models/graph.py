@@ -3,7 +3,7 @@
 Its nodes' `meta` holds what `capture` recorded, and:
 - `weight`: the tensor's name, on a node that looks one up in `weights`;
 - `is_parameter`: whether a weight or a constant is a parameter, trainable or frozen;
-- `shape` (None unless a tensor), `has_tensors`, `draws` and `mutates`, from a trial run.
+- `shape` and `dtype` (None unless a tensor), `has_tensors`, `draws` and `mutates`, from a trial.
 """
 
 import operator
@@ -34,19 +34,30 @@ class Noise(Protocol):
 
 
 @dataclass(frozen=True)
-class Part:
-    """A whole model, or one half. It holds its frozen tensors, and is handed the others."""
+class Holding:
+    """The names of the changing tensors that one party holds."""
 
-    code: fx.GraphModule
     trainable: tuple[str, ...]
     buffers: tuple[str, ...]
+
+    def select(self, weights: Weights) -> Weights:
+        return {name: weights[name] for name in (*self.trainable, *self.buffers)}
+
+
+@dataclass(frozen=True)
+class Part(Holding):
+    """A whole model, or a piece. It holds its frozen tensors, and is handed the others."""
+
+    code: fx.GraphModule
 
     def __call__(self, weights: Weights, noise: Noise | None, *inputs: Any) -> tuple[Any, ...]:
         outputs: tuple[Any, ...] = self.code.forward(weights, noise, *inputs)
         return outputs
 
-    def select(self, weights: Weights) -> Weights:
-        return {name: weights[name] for name in (*self.trainable, *self.buffers)}
+
+def twin_count(weights: Weights) -> int:
+    """The length of the leading axis."""
+    return len(next(iter(weights.values())))
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -129,7 +140,7 @@ def as_function(captured: fx.GraphModule, module: nn.Module, inventory: Inventor
             new = graph.create_node(node.op, node.target, args, kwargs)
         new.meta |= {key: node.meta[key] for key in ("path", "ends") if key in node.meta}
         copies[node] = new
-    return Part(fx.GraphModule(holder, graph), inventory.trainable, inventory.buffers)
+    return Part(inventory.trainable, inventory.buffers, fx.GraphModule(holder, graph))
 
 
 class _Observer(fx.Interpreter):
@@ -140,6 +151,7 @@ class _Observer(fx.Interpreter):
         value = super().run_node(n)
         n.meta |= {
             "shape": tuple(value.shape) if isinstance(value, Tensor) else None,
+            "dtype": value.dtype if isinstance(value, Tensor) else None,
             "has_tensors": bool(tensors_in(value)),
             "draws": draws.globals_state() != generators,
             "mutates": isinstance(first, Tensor) and first._version != version,

@@ -21,7 +21,7 @@ def job_for(experiment: Experiment, inputs: Inputs, placement: Placement) -> tup
     federation = federate(source, experiment).to(pick_device(experiment.train.device))
     train = _with_defaults(experiment.train, federation)
     model, network, federation = fit(experiment, federation, inputs)
-    halves = split(network, model.cut) if placement is Placement.SPLIT else None
+    halves = split(network, model.cut, model.tail) if placement is Placement.SPLIT else None
     if halves:
         model = model.with_defaults(cut=halves.cut)
     resolved = {"data": federation.settings, "model": model, "train": train}

@@ -19,7 +19,7 @@ from cutlayer.engines.job import Job
 from cutlayer.engines.link import Tally, size_of
 from cutlayer.engines.optimizer import Learner
 from cutlayer.engines.simulation import Simulation
-from cutlayer.models import Weights, tensors_in
+from cutlayer.models import Weights, tensors_in, twin_count
 from cutlayer.plan import Visit
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ class BatchedEngine(Simulation):
         # Clients with as many rows as each other take the same steps, so they go side by side.
         visits = sorted(visits, key=lambda visit: -sum(map(len, visit.batches)))
         workers = torch.get_num_threads() if self._device == "cpu" else 1
-        twins = len(next(iter(starting_weights(start, visits[0].client).values())))
+        twins = twin_count(starting_weights(start, visits[0].client))
         if self._native and is_small(self._native, largest_batch(visits), len(visits) * twins):
             yield from self._train(self._native, visits, start, correction, workers)
             return
@@ -65,8 +65,10 @@ class BatchedEngine(Simulation):
         server_pace: float = 1.0,
         reuse: int = 1,
     ) -> Iterator[Trained]:
-        twins = len(next(iter((front | server.weights).values())))
-        plain = front and not self._job.optimizer.moments and server_pace == reuse == 1
+        twins = twin_count(front | server.weights)
+        assert self._job.split
+        two_halves = front and not self._job.split.tail
+        plain = two_halves and not self._job.optimizer.moments and server_pace == reuse == 1
         if self._native and plain and is_small(self._native, largest_batch(visits), twins):
             weights, tally = self._native.interleaved(visits, front, server.weights)
             chunks, stacks = [visits], [weights]
@@ -88,7 +90,7 @@ class BatchedEngine(Simulation):
         if not visits:
             return
         first = starting_weights(start, visits[0].client)
-        twins, shared = len(next(iter(first.values()))), trainer.prepared(first)
+        twins, shared = twin_count(first), trainer.prepared(first)
         most = self._most_in_chunk(visits, twins, native=trainer is self._native)
         chunks = chunked(visits, most, workers)
 
@@ -128,5 +130,14 @@ class BatchedEngine(Simulation):
     def _measure_step(self, rows: int) -> tuple[int, int]:
         """The bytes up and down in one split step on a batch of this size."""
         x, y = self._job.federation.rows.take(np.zeros(rows, np.int64))
-        activations = tensors_in(run_alone(self._job.client_part, self._job.network.start(), [x]))
-        return size_of((activations, y)), size_of([t for t in activations if t.requires_grad])
+        split, weights = self._job.split, self._job.network.start()
+        assert split
+        sent, _ = split.parted(run_alone(split.front, weights, [x]))
+        if not split.tail:
+            return size_of((sent, y)), _gradient_bytes(sent)
+        returned = run_alone(split.back, weights, sent)
+        return size_of(sent) + _gradient_bytes(returned), size_of(returned) + _gradient_bytes(sent)
+
+
+def _gradient_bytes(values: Any) -> int:
+    return size_of([tensor for tensor in tensors_in(values) if tensor.requires_grad])

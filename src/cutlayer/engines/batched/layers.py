@@ -49,11 +49,11 @@ def convolution(
     tape: Tape, x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any, groups: int
 ) -> Tensor:
     (stride, padding, dilation), kernels, axes = geometry, weight.flatten(0, 1), x.ndim - 2
-    if kernels[0, 0].numel() == 1 and max(_each(stride, axes)) > 1:
+    if kernels[0, 0].numel() == 1 and max(per_axis(stride, axes)) > 1:
         # With a few channels last, oneDNN's AVX2 gradient for a strided 1×1 kernel never returns.
-        if padding != "valid" and any(sides := _each(padding, axes)):
+        if padding != "valid" and any(sides := per_axis(padding, axes)):
             x = functional.pad(x, [side for side in reversed(sides) for _ in range(2)])
-        x, stride, padding = _strided(x, _each(stride, axes)), 1, 0
+        x, stride, padding = _strided(x, per_axis(stride, axes)), 1, 0
     if axes == 2 and x.shape[1] == 1:  # one channel does not show that it comes last
         kernels = kernels.to(memory_format=torch.channels_last)
     convolve: Any = (torch.conv1d, torch.conv2d, torch.conv3d)[axes - 1]
@@ -61,8 +61,9 @@ def convolution(
     return y
 
 
-def _each(value: Any, axes: int) -> list[int]:
-    values = [value] if isinstance(value, int) else list(value)
+def per_axis(value: Any, axes: int = 2) -> tuple[int, ...]:
+    """A stride, a padding or the like, given once or for each axis."""
+    values = (value,) if isinstance(value, int) else tuple(value)
     return values * (axes // len(values))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cutlayer.models import Weights
+from cutlayer.models import Weights, twin_count
 
 VECTOR_BYTES = 32
 
@@ -65,7 +65,7 @@ class Layout:
 
     def packed(self, weights: Weights) -> Tensor:
         """From weights with a leading axis. They may be those of only the first layers, or last."""
-        copies = len(next(iter(weights.values())))
+        copies = twin_count(weights)
         starts = [*self.table["start"], self.size]
         held = [index for index, layer in enumerate(self.layers) if layer.weight in weights]
         packed = torch.zeros(copies, starts[held[-1] + 1] - starts[held[0]], dtype=self.dtype)

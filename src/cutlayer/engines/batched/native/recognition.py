@@ -1,10 +1,10 @@
 """Whether a model's graph is a chain of the layers that have compiled code."""
 
 from dataclasses import replace
-from typing import Any
 
 from torch import fx
 
+from cutlayer.engines.batched.layers import per_axis
 from cutlayer.engines.batched.native.layout import Layer
 from cutlayer.models import Part
 from cutlayer.models.graph import arguments, operation
@@ -52,7 +52,8 @@ def _halves(pool: fx.Node) -> bool:
     options = {"kernel_size": None, "stride": None, "padding": 0, "dilation": 1, "ceil_mode": False}
     size, stride, padding, dilation, rounds_up = arguments(pool, 1, **options)
     return (
-        tuple(map(_pair, (size, stride or size, padding, dilation))) == _HALVING and not rounds_up
+        tuple(map(per_axis, (size, stride or size, padding, dilation))) == _HALVING
+        and not rounds_up
     )
 
 
@@ -70,11 +71,6 @@ def _layer(node: fx.Node, name: str, x: tuple[int, ...]) -> Layer | None:
     )
     if padding == "valid" or (padding == "same" and all(side % 2 for side in layer.shape[2:])):
         padding = [side // 2 * (padding == "same") for side in layer.shape[2:]]
-    if padding == "same" or _pair(dilation) != (1, 1) or groups != 1:
+    if padding == "same" or per_axis(dilation) != (1, 1) or groups != 1:
         return None
-    return replace(layer, image=x[1:], stride=_pair(stride), padding=_pair(padding))
-
-
-def _pair(value: Any) -> tuple[int, ...]:
-    values = (value,) if isinstance(value, int) else tuple(value)
-    return values * (2 // len(values))
+    return replace(layer, image=x[1:], stride=per_axis(stride), padding=per_axis(padding))

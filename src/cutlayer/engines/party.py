@@ -1,0 +1,49 @@
+"""A client or a server, training its own tensors with autograd."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from cutlayer.engines.backward import gradients_of
+from cutlayer.engines.interface import Correction
+from cutlayer.engines.optimizer import Learner, Optimizer
+from cutlayer.models import Holding, Noise, Part, Weights
+
+
+@dataclass
+class Party:
+    """Gradients add up until `update`, so a tensor that two of its parts use takes one step."""
+
+    holding: Holding
+    learner: Learner
+    optimizer: Optimizer
+    correction: Correction | None = None
+    start: Weights | None = None
+    _leaves: Weights = field(default_factory=dict)
+    _gradients: Weights = field(default_factory=dict)
+
+    def forward(self, part: Part, noise: Noise, *inputs: Any) -> tuple[Any, ...]:
+        weights, names = self.learner.weights, self.holding.trainable
+        self._leaves = self._leaves or {n: weights[n].detach().requires_grad_() for n in names}
+        return part(weights | self._leaves, noise, *inputs)
+
+    def backward(
+        self, outputs: Any, slopes: Sequence[Tensor | None], inputs: Sequence[Tensor] = ()
+    ) -> Sequence[Tensor | None]:
+        """Returns the gradients of `inputs`."""
+        found = gradients_of(outputs, slopes, [*inputs, *self._leaves.values()])
+        for name, gradient in zip(self._leaves, found[len(inputs) :], strict=True):
+            if gradient is not None:
+                earlier = self._gradients.get(name)
+                self._gradients[name] = gradient if earlier is None else earlier + gradient
+        return found[: len(inputs)]
+
+    def update(self, lr: float) -> None:
+        gradients, self._gradients, self._leaves = self._gradients, {}, {}
+        if self.correction and self.start:
+            for name, gradient in gradients.items():
+                weight = self.learner.weights[name]
+                gradients[name] = self.correction(gradient, weight, self.start[name])
+        self.optimizer.step(self.learner, gradients, lr)
