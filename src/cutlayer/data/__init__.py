@@ -1,6 +1,7 @@
 """Where rows come from, and how they are shared among clients."""
 
-from cutlayer.data.federation import Client, Federation, federate
+from cutlayer.data.clients import Client
+from cutlayer.data.federation import Federation, federate
 from cutlayer.data.in_memory import Data, source_from_objects
 from cutlayer.data.origin import read_source
 from cutlayer.data.rows import Rows

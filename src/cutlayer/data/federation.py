@@ -1,29 +1,21 @@
 """A source shared out among clients, as the settings ask."""
 
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from cutlayer import draws
-from cutlayer.data import partition
+from cutlayer.data.clients import Client, make_clients, with_defaults
 from cutlayer.data.rows import Rows
-from cutlayer.data.source import Array, Examples, Source, require_alike
+from cutlayer.data.source import Array, Examples, Form, Source, require_alike
+from cutlayer.data.tables.encoding import Encoding, Summary, agree, apply, summarise
 from cutlayer.data.targets import encode_targets
-from cutlayer.draws import Indices
 from cutlayer.errors import InputError
 from cutlayer.experiment import DataSettings, Experiment
 
-
-@dataclass(frozen=True)
-class Client:
-    """Its rows, as indices into `Federation.rows`."""
-
-    train: Indices
-    validation: Indices
-    holdout: Indices
-    first_row: int = 0  # where its own file begins
+_MANY_CLASSES = 20
 
 
 @dataclass(frozen=True)
@@ -35,6 +27,9 @@ class Federation:
     classes: list[Any]  # the label of each output; empty in a regression
     scaling: dict[str, list[float]] | None  # the mean and scale that standardised the inputs
     notes: tuple[str, ...]
+    form: Form | None = None
+    tables: tuple[Examples, ...] = ()  # the cells behind `rows` and `test`
+    encoding: Encoding | None = None  # that made them features
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -55,6 +50,45 @@ class Federation:
         pairs = zip(self.rows.readings(), self.test.readings(), strict=False)
         return [replace(self, rows=rows, test=test) for rows, test in pairs]
 
+    def encoded(self) -> Self:
+        """With the tables as features, under an encoding that the clients' summaries give."""
+        encoding = agree({name: self._summary(client) for name, client in self.clients.items()})
+        if self.encoding:
+            encoding = self.encoding.scaled_like(encoding)
+
+        def encode(rows: Rows, cells: Examples) -> Rows:
+            assert cells.table is not None
+            x = torch.from_numpy(apply(encoding, cells.table, str(rows.dtype).split(".")[1]))
+            y = rows.y
+            if target := encoding.target:
+                y = torch.from_numpy((cells.y[:, None] - target.mean) / target.scale).to(y)
+            return replace(rows, x=x.to(y.device), y=y)
+
+        rows = encode(self.rows, self.tables[0])
+        test = None if self.test is None else encode(self.test, self.tables[1])
+        return replace(self, rows=rows, test=test, encoding=encoding)
+
+    def _summary(self, client: Client) -> Summary:
+        cells = self.tables[0]
+        assert cells.table is not None
+        targets = None if self.classes else cells.y[client.train].astype(float)
+        return summarise(cells.table[client.train], targets)
+
+    def among(self, names: Collection[str]) -> Self:
+        """As if only these clients took part. The others' rows can still be scored.
+
+        A table keeps its features, so that the model fits, but owes nothing else to the others.
+        """
+        few = replace(self, clients={name: self.clients[name] for name in names})
+        if not self.tables:
+            return few
+        few = few.encoded()
+        trained = np.concatenate([client.train for client in few.clients.values()])
+        unseen = ~few.rows.x[trained].any(dim=0)
+        for rows in filter(None, (few.rows, few.test)):
+            rows.x[:, unseen] = 0
+        return few
+
     def indexed_by_label(self, outputs: int) -> Self:
         """For a model with outputs to spare: each label is the index of its own output."""
         labels = torch.tensor(self.classes, device=self.rows.y.device)
@@ -64,88 +98,59 @@ class Federation:
 
 
 def federate(source: Source, experiment: Experiment) -> Federation:
-    data = _with_defaults(experiment.data, source)
+    data = with_defaults(experiment.data, source)
     parts = [source.train, *([source.test] if source.test else [])]
+    if source.train.is_text:
+        raise InputError(
+            f"{source.train.origin} holds text, which needs a language model to turn it into "
+            'numbers. Name one, as in model.name = "hf:distilbert/distilbert-base-uncased".'
+        )
     require_alike(parts)
-    as_classes = source.labelled or experiment.train.loss == "cross-entropy"
-    targets, classes = encode_targets(parts, as_classes)
+    targets, classes = _targets(source, parts, experiment.train.loss)
     if not classes and (data.partition in ("dirichlet", "shards") or data.imbalance > 1):
         raise InputError(
             'data.partition = "dirichlet" or "shards", and data.imbalance, need classes. '
-            'With train.loss = "mse" these targets are numbers.'
+            "These targets are numbers or tokens."
         )
     labels = targets[0] if classes else np.zeros(len(targets[0]), np.int64)
-    clients = _clients(source, labels, data, experiment.seed)
+    clients = make_clients(source, labels, data, experiment.seed)
 
     scaling = _scaling(source.train.x, clients) if source.standardise else None
     dtype = getattr(torch, experiment.train.dtype)
     rows, *test = (_rows(part, y, dtype, scaling) for part, y in zip(parts, targets, strict=True))
-    notes = source.notes
-    if classes and (unseen := np.setdiff1d(targets[-1], labels)).size:
-        names = ", ".join(repr(classes[index]) for index in unseen[:10])
-        notes += (f"The test set has labels that no training row has: {names}.",)
-    return Federation(data, rows, test[0] if test else None, clients, classes, scaling, notes)
-
-
-def _with_defaults(data: DataSettings, source: Source) -> DataSettings:
-    data = data.with_defaults(
-        partition="files" if source.one_file_per_client else "iid",
-        holdout=0.0 if source.test else 0.2,
+    notes = (*source.notes, *_notes(source, targets, classes))
+    federation = Federation(
+        data, rows, test[0] if test else None, clients, classes, scaling, notes, source.form
     )
-    if data.partition != "files":
-        return data.with_defaults(clients=min(10, len(source.train.y)))
-    if source.files is None:
-        raise InputError('data.partition = "files" needs files, such as "sites/*.npz".')
-    if data.clients not in (None, len(source.files)):
-        raise InputError(
-            f"data.clients is {data.clients}, but each of the {len(source.files)} files is one "
-            'client. Remove data.clients, or pool the files with data.partition = "iid".'
+    if source.train.table is None:
+        return federation
+    return replace(federation, tables=tuple(parts)).encoded()
+
+
+def _targets(source: Source, parts: list[Examples], loss: str) -> tuple[list[Array], list[Any]]:
+    if source.token_targets:
+        return [part.y for part in parts], []
+    return encode_targets(parts, source.labelled or loss == "cross-entropy", source.form)
+
+
+def _notes(source: Source, targets: list[Array], classes: list[Any]) -> Iterator[str]:
+    if classes and (unseen := np.setdiff1d(targets[-1], targets[0])).size:
+        names = ", ".join(repr(classes[index]) for index in unseen[:10])
+        yield f"The test set has labels that no training row has: {names}."
+    if source.groups is not None:
+        groups = source.groups[source.usable_rows]
+        if (count := len(np.unique(groups))) < len(groups):
+            alike = "equal texts" if source.form and source.form.text else "a group's rows"
+            yield f"The rows make {count:,} groups, and {alike} stay on one side of every split."
+    if source.train.table is None:
+        return
+    if not classes:
+        yield "The label is standardised for training, so losses are in units of its variance."
+    elif len(classes) > _MANY_CLASSES and source.train.y.dtype.kind != "U":
+        yield (
+            f"Warning: each of the label's {len(classes):,} numbers is taken for a class. "
+            'To predict a number, set train.loss = "mse".'
         )
-    return data.with_defaults(clients=len(source.files))
-
-
-def _clients(source: Source, labels: Indices, data: DataSettings, seed: int) -> dict[str, Client]:
-    kept = np.arange(len(labels))
-    if data.imbalance > 1:
-        kept = partition.long_tail(labels, data.imbalance, (seed, "long tail"))
-    if data.partition == "files" and source.files:
-        names = list(source.files)
-        starts = np.cumsum([0, *source.files.values()])[:-1].tolist()
-        shares = np.split(kept, np.searchsorted(kept, starts[1:]))
-    else:
-        shares = [np.sort(kept[share]) for share in _share_out(labels[kept], data, seed)]
-        names, starts = [str(index) for index in range(len(shares))], [0] * len(shares)
-    clients = {}
-    for name, rows, start in zip(names, shares, starts, strict=True):
-        if not len(rows):
-            raise InputError(f"data.imbalance leaves the client {name!r} no rows. Lower it.")
-        aside = {}
-        total = len(rows)
-        for role, share in (("holdout", data.holdout or 0), ("validation", data.validation)):
-            count = min(int(total * share + 0.5), len(rows) - 1)
-            rest, chosen = partition.set_aside(labels[rows], count, (seed, role, name))
-            rows, aside[role] = rows[rest], rows[chosen]
-        if data.rows_per_client:
-            chosen = draws.permutation((seed, "kept", name), len(rows))[: data.rows_per_client]
-            rows = rows[np.sort(chosen)]
-        clients[name] = Client(rows, aside["validation"], aside["holdout"], start)
-    return clients
-
-
-def _share_out(labels: Indices, data: DataSettings, seed: int) -> list[Indices]:
-    assert data.clients is not None
-    if data.clients > len(labels):
-        after = " once data.imbalance is applied" if data.imbalance > 1 else ""
-        raise InputError(
-            f"data.clients is {data.clients}, but there are only {len(labels)} rows{after}. "
-            "Every client needs at least one."
-        )
-    key = (seed, "partition")
-    if data.partition == "dirichlet":
-        return partition.dirichlet(labels, data.clients, data.alpha, key)
-    if data.partition == "shards":
-        return partition.shards(labels, data.clients, data.shards_per_client, key)
-    return partition.iid(labels, data.clients, key)
 
 
 def _scaling(x: Array, clients: dict[str, Client]) -> dict[str, list[float]]:
@@ -170,4 +175,4 @@ def _rows(
             raise InputError(f"{examples.origin}: has values too large for float32. Rescale them.")
         return converted
 
-    return Rows(tensor(x), tensor(y), dtype)
+    return Rows(tensor(x), tensor(y), dtype, examples.lazy)

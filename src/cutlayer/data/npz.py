@@ -3,15 +3,32 @@
 import lzma
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from cutlayer import memory
-from cutlayer.data.source import Array, Examples, checked_examples
+from cutlayer.data.source import Array, Examples, Source, checked_examples, each, joined
 from cutlayer.errors import InputError, describe
+from cutlayer.experiment import DataSettings
 
 DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+
+
+def read_archives(paths: Sequence[Path], tests: Sequence[Path], settings: DataSettings) -> Source:
+    parts = each(paths, read_npz)
+    own_tests = [test for _, test in parts if test]
+    test = joined(own_tests, settings.source) if own_tests else None
+    return Source(
+        train=joined([train for train, _ in parts], settings.source),
+        test=read_test_archives(tests, str(settings.test)) if tests else test,
+        files={path.stem: len(train.y) for path, (train, _) in zip(paths, parts, strict=True)},
+    )
+
+
+def read_test_archives(paths: Sequence[Path], origin: str) -> Examples:
+    return joined([own_test or rows for rows, own_test in each(paths, read_npz)], origin)
 
 
 def read_npz(path: Path) -> tuple[Examples, Examples | None]:

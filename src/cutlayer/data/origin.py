@@ -14,7 +14,8 @@ def read_source(
     settings: DataSettings, data: Data | Mapping[str, Data] | None, test: Data | None
 ) -> Source:
     if settings.source != IN_MEMORY:
-        loaded = load_source(settings.source, None if settings.test == IN_MEMORY else settings.test)
+        test_files = None if settings.test == IN_MEMORY else settings.test
+        loaded = load_source(settings.source, test_files, settings)
     elif data is None:
         raise missing_object("data.source", "data")
     else:

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from cutlayer.data.lazy import LazyInputs
 from cutlayer.draws import Indices
 
 
@@ -16,6 +18,7 @@ class Rows:
     x: Tensor
     y: Tensor  # class indices, or one row of numbers each
     dtype: torch.dtype  # of the inputs that a model receives
+    lazy: LazyInputs | None = None  # then `x` has the inputs' shape and type, and no rows
 
     def __len__(self) -> int:
         return len(self.y)
@@ -27,17 +30,29 @@ class Rows:
     @property
     def in_memory(self) -> bool:
         """Whether `x` is one tensor, which may be read without `take`."""
-        return True
+        return self.lazy is None
 
     def fingerprint(self) -> list[Tensor]:
         """Tensors that change when the rows do."""
-        return [self.x, self.y]
+        return [self.x if self.lazy is None else torch.tensor(list(self.lazy.digest)), self.y]
 
     def take(self, indices: Indices) -> tuple[Tensor, Tensor]:
         """Fresh copies of these rows' inputs and targets."""
         index = torch.from_numpy(indices).to(self.x.device)
-        x = self.x.index_select(0, index).to(self.dtype)
+        if self.lazy is None:
+            x = self.x.index_select(0, index).to(self.dtype)
+        else:
+            x = torch.from_numpy(self.lazy.read(indices)).reshape(-1, *self.shape)
+            x = x.contiguous().to(self.x.device, self.dtype)
         return x.div_(255) if self.x.dtype == torch.uint8 else x, self.y.index_select(0, index)
+
+    def example(self) -> Tensor:
+        """Three rows. Of token ids they hold the extremes, which an embedding must cover."""
+        indices = np.arange(3) % len(self)
+        if self.dtype == torch.int64 and self.in_memory:
+            row_size = self.x[0].numel()
+            indices[1:] = int(self.x.argmin()) // row_size, int(self.x.argmax()) // row_size
+        return self.take(indices)[0]
 
     def to(self, device: torch.device) -> Self:
         return replace(self, x=self.x.to(device), y=self.y.to(device))

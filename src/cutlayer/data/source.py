@@ -1,23 +1,52 @@
 """Data as it was read, checked but not yet shared out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
+from cutlayer.data.lazy import LazyInputs
 from cutlayer.errors import InputError
+
+if TYPE_CHECKING:
+    import polars as pl
 
 Array = NDArray[Any]
 _CHANNEL_COUNTS = (1, 3, 4)
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
 class Examples:
     origin: str  # for messages
-    x: Array
+    x: Array  # numbers, or one Python string a row
     y: Array
+    table: "pl.DataFrame | None" = None  # cells that are not encoded yet, while `x` has no columns
+    lazy: LazyInputs | None = None  # inputs that are not read yet, while `x` has no rows
+
+    @classmethod
+    def of_table(cls, origin: str, table: "pl.DataFrame", y: Array) -> Self:
+        return cls(origin, np.zeros((len(y), 0)), y, table)
+
+    @property
+    def is_text(self) -> bool:
+        return bool(self.x.dtype == object)
+
+    def where(self, kept: Array) -> Self:
+        table = None if self.table is None else self.table.filter(kept)
+        return type(self)(self.origin, self.x[kept], self.y[kept], table)
+
+
+class Form(BaseModel, frozen=True, extra="forbid"):
+    """How the training files were laid out, so that new rows can be read alike."""
+
+    columns: list[str]
+    label: str | None = None
+    text: str | None = None
 
 
 @dataclass(frozen=True)
@@ -29,6 +58,29 @@ class Source:
     labelled: bool = False  # its targets are known to be classes, whatever the loss
     standardise: bool = False
     notes: tuple[str, ...] = ()
+    token_targets: bool = False  # y holds a token id for each position, and is used as it is
+    form: Form | None = None  # of tables and texts
+    # For each training row:
+    usable: Array | None = None  # false if it is left out, though it keeps its number
+    sites: Array | None = None  # the name of its site
+    groups: Array | None = None  # equal for rows that must stay on one side of every split
+
+    @property
+    def usable_rows(self) -> NDArray[np.int64]:
+        return np.arange(len(self.train.y)) if self.usable is None else np.flatnonzero(self.usable)
+
+
+def each(items: Iterable[_Item], read: Callable[[_Item], _Result]) -> list[_Result]:
+    """Goes on past a fault, so that all can be mended at once."""
+    results, faults = [], list[str]()
+    for item in items:
+        try:
+            results.append(read(item))
+        except InputError as error:
+            faults += error.faults
+    if faults:
+        raise InputError(*faults)
+    return results
 
 
 def checked_examples(origin: str, x: Array, y: Array) -> Examples:
@@ -57,10 +109,10 @@ def checked_examples(origin: str, x: Array, y: Array) -> Examples:
         raise InputError(*faults)
     if y.dtype.kind == "S":
         y = np.char.decode(y, errors="replace")
-    return Examples(origin, _as_inputs(x), y.reshape(-1) if y.size == len(y) else y)
+    return Examples(origin, as_inputs(x), y.reshape(-1) if y.size == len(y) else y)
 
 
-def _as_inputs(x: Array) -> Array:
+def as_inputs(x: Array) -> Array:
     if x.ndim == 1 or (x.ndim == 3 and x.dtype == np.uint8):
         x = x[:, None]
     elif x.ndim == 4 and x.shape[3] in _CHANNEL_COUNTS and x.shape[1] not in _CHANNEL_COUNTS:
@@ -99,5 +151,8 @@ def joined(parts: Sequence[Examples], origin: str) -> Examples:
     require_alike(parts)
     if len(parts) == 1:
         return parts[0]
-    x, y = np.concatenate([part.x for part in parts]), np.concatenate([part.y for part in parts])
-    return Examples(origin, x, y)
+    y = np.concatenate([part.y for part in parts])
+    if not any(part.lazy for part in parts):
+        return Examples(origin, np.concatenate([part.x for part in parts]), y)
+    no_rows = np.concatenate([part.x[:0] for part in parts])
+    return Examples(origin, no_rows, y, lazy=LazyInputs.joined([p.lazy or p.x for p in parts]))

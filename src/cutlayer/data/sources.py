@@ -2,60 +2,69 @@
 
 import glob
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from cutlayer.data.built_in import BUILT_IN
-from cutlayer.data.fetched import FETCHED, load_fetched
-from cutlayer.data.npz import read_npz
-from cutlayer.data.source import Examples, Source, joined
+from cutlayer.data.fetched import load_fetched
+from cutlayer.data.npz import read_archives, read_test_archives
+from cutlayer.data.source import Source
+from cutlayer.data.text_files import read_text
+from cutlayer.data.texts import read_corpus
 from cutlayer.errors import InputError, unknown_choice
 from cutlayer.experiment import IN_MEMORY, DataSettings, Fault, is_glob
+from cutlayer.experiment.data_settings import NAMED_SETS
 
-_NAMES = (*BUILT_IN, *FETCHED)
+_TABLE_KEYS = ("label", "relabel", "ignore", "categorical", "site", "group", "text", "columns")
 
 
 def source_faults(data: DataSettings) -> Iterator[Fault]:
     """What can be seen to be wrong without reading any rows."""
     for key, value in (("data.source", data.source), ("data.test", data.test)):
-        if value is None or value == IN_MEMORY or value in _NAMES:
+        if value is None or value == IN_MEMORY or value in NAMED_SETS:
             continue
-        files = _matches(value)
         if not Path(value).is_absolute():
-            yield Fault((key,), unknown_choice(key, value, _NAMES) + " Or give an .npz file.")
-        elif not files:
+            hint = " Or give a file or a folder that exists."
+            yield Fault((key,), unknown_choice(key, value, NAMED_SETS) + hint)
+        elif not matches(value):
             yield Fault((key,), f"{key}: there is no file {value}.")
-        elif other := next((file for file in files if file.suffix.lower() != ".npz"), None):
-            hint = f' For one file a client, write "{other}/*.npz".' if other.is_dir() else ""
-            yield Fault((key,), f"{key}: {other} is not an .npz file.{hint}")
 
 
-def load_source(source: str, test: str | None) -> Source:
-    test_files = _matches(test) if test else []
-    if source in BUILT_IN:
-        loaded = BUILT_IN[source]()
-    elif source in FETCHED:
-        loaded = load_fetched(source)
-    else:
-        loaded = _load_files(source, test_files)
-    if test is None:
-        return loaded
-    parts = [own_test or rows for rows, own_test in _read_all(test_files)]
-    return replace(loaded, test=joined(parts, test))
+def load_source(source: str, test: str | None, settings: DataSettings | None = None) -> Source:
+    settings = (settings or DataSettings(source=source)).model_copy(
+        update={"source": source, "test": test}
+    )
+    tests = matches(test) if test else []
+    if source not in NAMED_SETS:
+        return _load_files(settings, tests)
+    loaded = BUILT_IN[source]() if source in BUILT_IN else load_fetched(source)
+    return replace(loaded, test=read_test_archives(tests, test)) if test else loaded
 
 
-def _matches(pattern: str) -> list[Path]:
+def matches(pattern: str) -> list[Path]:
+    """Without the lock files that Excel leaves beside an open workbook."""
     if not is_glob(pattern):
         return [Path(pattern)] if Path(pattern).exists() else []
     found = glob.glob(pattern, recursive=True)  # noqa: PTH207 - Path.glob refuses absolute patterns
-    return sorted(map(Path, found), key=lambda path: (path.stem, path))
+    paths = (path for path in map(Path, found) if not path.name.startswith("~$"))
+    return sorted(paths, key=lambda path: (path.stem, path))
 
 
-def _load_files(pattern: str, test_files: list[Path]) -> Source:
-    files, notes = _matches(pattern), []
+def is_corpus(path: Path) -> bool:
+    """Whether it is a text file that is no table."""
+    if path.suffix.lower() not in (".txt", ".text", ".md", ""):
+        return False
+    from cutlayer.data.tables.delimited import is_prose
+
+    return is_prose(read_text(path))
+
+
+def _load_files(settings: DataSettings, tests: list[Path]) -> Source:
+    pattern = settings.source
+    files, notes = matches(pattern), []
     if is_glob(pattern):
-        tested = {file.resolve() for file in test_files}
+        tested = {file.resolve() for file in tests}
         for file in [file for file in files if file.resolve() in tested]:
             files.remove(file)
             notes.append(f"{file.name} is the test set, so it is not trained on.")
@@ -67,24 +76,30 @@ def _load_files(pattern: str, test_files: list[Path]) -> Source:
             f"data.source: {count} files are named {stem!r}. A client takes its file's name, "
             "so give each file its own."
         )
-    parts = _read_all(files)
-    tests = [test for _, test in parts if test]
-    return Source(
-        train=joined([train for train, _ in parts], pattern),
-        test=joined(tests, pattern) if tests else None,
-        files={file.stem: len(train.y) for file, (train, _) in zip(files, parts, strict=True)},
-        one_file_per_client=is_glob(pattern),
-        notes=tuple(notes),
-    )
+    source = _read(files, tests, settings)
+    return replace(source, one_file_per_client=is_glob(pattern), notes=(*notes, *source.notes))
 
 
-def _read_all(files: list[Path]) -> list[tuple[Examples, Examples | None]]:
-    parts, faults = [], list[str]()
-    for file in files:
-        try:
-            parts.append(read_npz(file))
-        except InputError as error:
-            faults += error.faults
-    if faults:
-        raise InputError(*faults)
-    return parts
+def _read(files: Sequence[Path], tests: Sequence[Path], settings: DataSettings) -> Source:
+    kinds = {_kind(path): path for path in (*files, *tests)}
+    if len(kinds) > 1:
+        found = " and ".join(f"{path} is {kind}" for kind, path in kinds.items())
+        raise InputError(f"data.source and data.test need one kind of data, but {found}.")
+    if files[0].is_dir():
+        from cutlayer.data.images import read_image_folders
+
+        return read_image_folders(files, tests, settings)
+    if files[0].suffix.lower() == ".npz":
+        return read_archives(files, tests, settings)
+    as_table = any(getattr(settings, key) is not None for key in (*_TABLE_KEYS, "separator"))
+    if not as_table and any(map(is_corpus, files)):
+        return read_corpus(files, tests, settings)
+    from cutlayer.data.tables.reading import read_tables
+
+    return read_tables(files, tests, settings)
+
+
+def _kind(path: Path) -> str:
+    if path.is_dir():
+        return "a folder"
+    return "an .npz file" if path.suffix.lower() == ".npz" else "a table or text"

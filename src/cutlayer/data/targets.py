@@ -4,16 +4,25 @@ from typing import Any
 
 import numpy as np
 
-from cutlayer.data.source import Array, Examples
+from cutlayer.data.source import Array, Examples, Form
 from cutlayer.errors import InputError
 
 MAX_CLASSES = 50_000
 
 
-def encode_targets(parts: list[Examples], as_classes: bool) -> tuple[list[Array], list[Any]]:
+def encode_targets(
+    parts: list[Examples], as_classes: bool, form: Form | None = None
+) -> tuple[list[Array], list[Any]]:
     """Each part's targets, and the sorted classes (none in a regression)."""
     if not as_classes and parts[0].y.dtype.kind != "U":
         return [part.y.reshape(len(part.y), -1).astype(np.float64) for part in parts], []
+    if form and form.label and parts[0].y.dtype.kind == "f":
+        y = np.concatenate([part.y for part in parts])
+        raise InputError(
+            f"{parts[0].origin}: the label {form.label!r} has numbers such as "
+            f"{y[np.argmax(y % 1 != 0)]:g}, which are not classes. To predict a number, set "
+            'train.loss = "mse". If another column is the label, name it in data.label.'
+        )
     labels = [_labels(part) for part in parts]
     classes = np.unique(np.concatenate(labels))
     origin = parts[0].origin
@@ -24,7 +33,11 @@ def encode_targets(parts: list[Examples], as_classes: bool) -> tuple[list[Array]
             f"{origin}: y has {len(classes):,} different labels, and the limit is "
             f'{MAX_CLASSES:,} classes. To predict a number, set train.loss = "mse".'
         )
-    return [np.searchsorted(classes, part) for part in labels], classes.tolist()
+    # A table's classes have one order, however their letters were cased.
+    keys = np.char.lower(classes) if form and classes.dtype.kind == "U" else classes
+    order = np.argsort(keys, kind="stable")
+    places = np.argsort(order)
+    return [places[np.searchsorted(classes, part)] for part in labels], classes[order].tolist()
 
 
 def _labels(examples: Examples) -> Array:

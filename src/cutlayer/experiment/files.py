@@ -11,6 +11,7 @@ from typing import Any
 import tomli_w
 
 from cutlayer.errors import InputError
+from cutlayer.experiment.data_settings import NAMED_SETS
 from cutlayer.experiment.settings import IN_MEMORY, Experiment
 
 MAX_FILE_BYTES = 1_000_000
@@ -94,9 +95,15 @@ def anchor_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
             file, _, function = value.rpartition(":")
             if file.endswith(".py"):
                 anchored[key] = f"{_anchor(file, base)}:{function}"
-        elif key != "data.source" or not re.fullmatch(r"[\w-]+", value):  # a word names a data set
+        elif key != "data.source" or not _names_data_set(value, base):
             anchored[key] = _anchor(value, base)
     return anchored
+
+
+def _names_data_set(source: str, base: Path) -> bool:
+    """A bare word does, unless it is a file or folder. A folder "mnist" does not hide the set."""
+    is_word = re.fullmatch(r"[\w-]+", source) is not None
+    return is_word and (source in NAMED_SETS or not (base / source).exists())
 
 
 def _anchor(path: str, base: Path) -> str:

@@ -1,0 +1,144 @@
+"""Which rows each client has, and which of them it keeps out of training."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from cutlayer import draws
+from cutlayer.data import partition
+from cutlayer.data.source import Array, Source
+from cutlayer.draws import Indices
+from cutlayer.errors import InputError
+from cutlayer.experiment import DataSettings
+
+_UNDECIDED, _TRAIN, _HOLDOUT, _VALIDATION = range(4)
+
+
+@dataclass(frozen=True)
+class Client:
+    """Its rows, as indices into `Federation.rows`."""
+
+    train: Indices
+    validation: Indices
+    holdout: Indices
+    first_row: int = 0  # where its own file begins
+
+
+def with_defaults(data: DataSettings, source: Source) -> DataSettings:
+    by_file = "files" if source.one_file_per_client else "iid"
+    data = data.with_defaults(
+        partition=by_file if source.sites is None else "column",
+        holdout=0.0 if source.test else 0.2,
+    )
+    if data.partition == "files":
+        if source.files is None:
+            raise InputError('data.partition = "files" needs files, such as "sites/*.csv".')
+        count, what = len(source.files), "files"
+    elif data.partition == "column":
+        if source.sites is None:
+            raise InputError(
+                'data.partition = "column" needs a table, and its column in data.site.'
+            )
+        count, what = len(np.unique(source.sites[source.usable_rows])), "sites"
+    else:
+        units = source.usable_rows if source.groups is None else np.unique(source.groups)
+        return data.with_defaults(clients=min(10, len(units)))
+    if data.clients not in (None, count):
+        raise InputError(
+            f"data.clients is {data.clients}, but each of the {count} {what} is one "
+            f'client. Remove data.clients, or pool the {what} with data.partition = "iid".'
+        )
+    return data.with_defaults(clients=count)
+
+
+def make_clients(
+    source: Source, labels: Indices, data: DataSettings, seed: int
+) -> dict[str, Client]:
+    kept = source.usable_rows
+    if data.imbalance > 1:
+        kept = kept[partition.long_tail(labels[kept], data.imbalance, (seed, "long tail"))]
+    groups = np.arange(len(labels))
+    if source.groups is not None:
+        groups = np.unique(source.groups, return_inverse=True)[1]
+    starts: dict[str, int] = {}
+    if data.partition == "files" and source.files:
+        firsts = np.cumsum([0, *source.files.values()])[:-1].tolist()
+        starts = dict(zip(source.files, firsts, strict=True))
+        shares = dict(zip(starts, np.split(kept, np.searchsorted(kept, firsts[1:])), strict=True))
+    elif data.partition == "column" and source.sites is not None:
+        names = np.unique(source.sites[source.usable_rows])
+        owners = np.searchsorted(names, source.sites[kept])
+        shares = dict(zip(names.tolist(), _by_owner(kept, owners, len(names)), strict=True))
+    else:
+        shares = {str(i): own for i, own in enumerate(_share_out(kept, labels, groups, data, seed))}
+
+    roles, clients = np.full(len(labels), _UNDECIDED), {}
+    for name, rows in shares.items():
+        if not len(rows):
+            raise InputError(f"data.imbalance leaves the client {name!r} no rows. Lower it.")
+        _decide_roles(roles, groups[rows], labels[rows], data, seed, name)
+        own = roles[groups[rows]]
+        train = rows[own == _TRAIN]
+        if not len(train):
+            raise InputError(
+                f"The client {name!r} has no row to train on, since other clients hold out all "
+                "of its groups. Try another seed, or a lower data.holdout."
+            )
+        if data.rows_per_client:
+            chosen = draws.permutation((seed, "kept", name), len(train))[: data.rows_per_client]
+            train = train[np.sort(chosen)]
+        aside = rows[own == _VALIDATION], rows[own == _HOLDOUT]
+        clients[name] = Client(train, *aside, starts.get(name, 0))
+    return clients
+
+
+def _decide_roles(
+    roles: Array, groups: Indices, labels: Indices, data: DataSettings, seed: int, name: str
+) -> None:
+    """For each of one client's groups, but those that an earlier client has given a role."""
+    groups, first = np.unique(groups, return_index=True)
+    undecided = roles[groups] == _UNDECIDED
+    groups, labels, total = groups[undecided], labels[first[undecided]], undecided.sum()
+    if not total:
+        return
+    shares = {
+        _HOLDOUT: ("holdout", data.holdout or 0),
+        _VALIDATION: ("validation", data.validation),
+    }
+    for role, (word, share) in shares.items():
+        count = min(int(total * share + 0.5), len(groups) - 1)
+        rest, chosen = partition.set_aside(labels, count, (seed, word, name))
+        roles[groups[chosen]] = role
+        groups, labels = groups[rest], labels[rest]
+    roles[groups] = _TRAIN
+
+
+def _share_out(
+    rows: Indices, labels: Indices, groups: Indices, data: DataSettings, seed: int
+) -> list[Indices]:
+    """A group goes whole to one client, as its first row would."""
+    assert data.clients is not None
+    _, first, group_of_row = np.unique(groups[rows], return_index=True, return_inverse=True)
+    if data.clients > len(first):
+        after = " once data.imbalance is applied" if data.imbalance > 1 else ""
+        units = "rows" if len(first) == len(rows) else "groups of rows"
+        raise InputError(
+            f"data.clients is {data.clients}, but there are only {len(first)} {units}{after}. "
+            "Every client needs at least one."
+        )
+    key, labels = (seed, "partition"), labels[rows[first]]
+    if data.partition == "dirichlet":
+        shares = partition.dirichlet(labels, data.clients, data.alpha, key)
+    elif data.partition == "shards":
+        shares = partition.shards(labels, data.clients, data.shards_per_client, key)
+    else:
+        shares = partition.iid(labels, data.clients, key)
+    owners = np.empty(len(first), np.int64)
+    for client, share in enumerate(shares):
+        owners[share] = client
+    return _by_owner(rows, owners[group_of_row], data.clients)
+
+
+def _by_owner(rows: Indices, owners: Indices, count: int) -> list[Indices]:
+    ends = np.cumsum(np.bincount(owners, minlength=count))
+    return np.split(rows[np.argsort(owners, kind="stable")], ends[:-1])

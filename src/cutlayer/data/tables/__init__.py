@@ -1,0 +1,1 @@
+"""Spreadsheets and delimited files. Importing its readers loads polars, so do it late."""

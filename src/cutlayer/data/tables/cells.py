@@ -1,0 +1,111 @@
+"""What a cell's text stands for: a missing value, a number, a date or a category."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+import polars as pl
+
+_MISSING = ("?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "nat", "\\n")
+# Beside numbers these are missing too. Beside words they may be categories.
+_NO_NUMBER = ("none", "-", "--", "\u2013", "\u2014", ".", "#div/0!", "#value!", "#num!", "#ref!")
+_GROUPED = r"^[-+]?[1-9]\d{0,2}(%s\d{3})+(%s\d*)?$"
+_UNIT = "[$€£¥%]"
+_TIME = r"(?:[ T](\d{1,2}):(\d\d)(?::(\d\d)(?:\.\d+)?)?(?:Z|[-+]00:?00)?)?$"
+DATE_ORDERS = {
+    "ymd": r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)",
+    "dmy": r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4})",
+    "mdy": r"^(\d\d?)[-/](\d\d?)[-/](\d{4})",
+}
+
+
+def fold(text: object) -> str:
+    """The form in which two spellings of a name or a category are equal.
+
+    >>> fold(" Chest  PAIN")
+    'chest pain'
+    """
+    return re.sub(r"\s+", " ", unicodedata.normalize("NFKC", str(text)).lower()).strip()
+
+
+def folded(cells: pl.Series) -> pl.Series:
+    """`fold`, for a column."""
+    return cells.str.normalize("NFKC").str.to_lowercase().str.replace_all(r"\s+", " ")
+
+
+def without_missing(cells: pl.Series, markers: Sequence[object] = ()) -> pl.Series:
+    """Null where a cell says that it has no value. A marker such as -9 matches -9.0 too."""
+    missing = cells.str.to_lowercase().is_in([*_MISSING, *map(fold, markers)])
+    codes = pl.Series([str(marker) for marker in markers], dtype=pl.String)
+    if len(codes := codes.cast(pl.Float64, strict=False).drop_nulls()):
+        plain = cells.str.replace(r",(\d\d?)$", ".$1").cast(pl.Float64, strict=False)
+        missing |= plain.is_in(codes.to_list()).fill_null(False)
+    return blanked(cells, missing)
+
+
+def blanked(cells: pl.Series, where: pl.Series) -> pl.Series:
+    return cells.zip_with(~where.fill_null(False), cells.clear(1)) if where.any() else cells
+
+
+def is_absent(cells: pl.Series) -> pl.Series:
+    """Whether each cell would be missing in a column of numbers."""
+    return cells.str.to_lowercase().is_in([*_MISSING, *_NO_NUMBER]).fill_null(True)
+
+
+def is_numeric(cells: pl.Series) -> pl.Series:
+    """Whether each cell is a number or a date, however it is written."""
+    point, comma = readings(cells.str.replace(_UNIT, ""))
+    is_date = cells.str.contains("|".join(DATE_ORDERS.values()))
+    return (point.fill_null(comma).is_finite().fill_null(False) | is_date).fill_null(False)
+
+
+def readings(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """Each cell's number if the decimal mark is a point, and if it is a comma. Null for none.
+
+    >>> [one.to_list() for one in readings(pl.Series(["1.5", "2,5", "(1,234)", "1.234,5", "a"]))]
+    [[1.5, None, -1234.0, None, None], [None, 2.5, -1.234, 1234.5, None]]
+    """
+    point = cells.cast(pl.Float64, strict=False)
+    if point.null_count() == cells.null_count():
+        return point, _reading(cells, ",", ".") if cells.str.contains(r"\.").any() else point
+    text = _tidied(cells)
+    return _reading(text, ".", ","), _reading(text, ",", ".")
+
+
+def _reading(text: pl.Series, decimal: str, thousands: str) -> pl.Series:
+    grouped = text.str.contains(_GROUPED % (re.escape(thousands), re.escape(decimal)))
+    text = blanked(text, text.str.contains(thousands, literal=True) & ~grouped)
+    text = text.str.replace_all(thousands, "", literal=True).str.replace(",", ".", literal=True)
+    return text.cast(pl.Float64, strict=False)
+
+
+def _tidied(cells: pl.Series) -> pl.Series:
+    """Signs and spaces as typesetters and accountants write them, and a unit that all have."""
+    text = cells.str.normalize("NFKC").str.replace("^[\u2212\u2013]", "-")
+    units = text.drop_nulls().str.extract(f"({_UNIT})")
+    if units.n_unique() == 1:
+        text = text.str.replace(f" ?{_UNIT} ?", "")
+    text = text.str.replace(r"^\((\d.*)\)$", "-$1").str.replace(r"^(\d[\d., ]*)-$", "-$1")
+    spaced = text.str.contains(_GROUPED % ("[ '\u2019]", "[.,]")).fill_null(False)
+    return text.str.replace_all("[ '\u2019]", "").zip_with(spaced, text)
+
+
+def dates(cells: pl.Series, order: str) -> pl.Series:
+    """Null where a cell is not a date with its parts in this order."""
+    parts = cells.str.extract_groups(DATE_ORDERS[order] + _TIME).struct.unnest()
+    year, month, day = (parts.to_series(order.index(part)) for part in "ymd")
+    hour, minute, second = (parts.to_series(index).fill_null("0") for index in (3, 4, 5))
+    text = year + "-" + month + "-" + day + " " + hour + ":" + minute + ":" + second
+    return text.str.to_datetime("%Y-%m-%d %H:%M:%S", time_unit="ms", strict=False).alias(cells.name)
+
+
+def categories(cells: pl.Series) -> pl.Series:
+    """One text for all the spellings of a value: "1.0" is "1", and "Male" is "male"."""
+    spellings = cells.unique().drop_nulls()
+    if not len(spellings):
+        return cells
+    text = folded(spellings).str.replace(r"^(-?\d*),(\d\d?)$", "$1.$2")
+    numbers = text.cast(pl.Float64, strict=False)
+    exact = (numbers.abs() < 1e15).fill_null(False) & ~text.str.contains(r"^\d+e\d")
+    plain = numbers.cast(pl.String).str.strip_suffix(".0").zip_with(exact, text)
+    return cells.replace_strict(spellings, plain, default=None, return_dtype=pl.String)

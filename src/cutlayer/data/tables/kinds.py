@@ -1,0 +1,111 @@
+"""One site's columns as numbers, dates or categories. No other site's rows are needed."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import polars as pl
+
+from cutlayer.data.tables import cells
+from cutlayer.data.tables.encoding import Kind
+from cutlayer.data.tables.grid import Grid
+from cutlayer.errors import InputError
+from cutlayer.experiment import DataSettings
+
+_LARGEST, _MOST_CODES = 1e100, 10
+_WAYS_OUT = (
+    "Mend it, add it to data.missing, or list the column in data.categorical or data.ignore."
+)
+
+
+class Typist:
+    """Reads the columns of one grid, and keeps `notes` of what the user should know."""
+
+    def __init__(self, grid: Grid, settings: DataSettings) -> None:
+        self.grid, self._settings, self.notes = grid, settings, list(grid.notes)
+
+    def present(self, name: str) -> pl.Series:
+        return cells.without_missing(self.grid.cells[name], self._settings.missing or ())
+
+    def column(self, name: str, kind: Kind | None = None) -> pl.Series:
+        """Of this kind, or else of the kind that its cells suggest. Its type tells which."""
+        text = self.present(name)
+        if kind == "category":
+            return self._categories(text)
+        filled = cells.blanked(text, cells.is_absent(text))
+        if not filled.count():
+            return filled.cast(pl.Float64)
+        # Most columns of words can be told from a few cells, without parsing the rest.
+        sample = filled.drop_nulls().gather_every(1 + filled.count() // 1000)
+        if kind is None and not cells.is_numeric(sample).any():
+            return self._categories(text)
+        is_date = sample.str.contains("|".join(cells.DATE_ORDERS.values()))
+        dated = kind == "date" or (kind is None and is_date.sum() > len(sample) / 2)
+        values = self._dates(filled) if dated else self._numbers(filled)
+        odd = values.is_null() & filled.is_not_null()
+        if not odd.any():
+            return values
+        fault = self.grid.cell_fault(name, odd, f"is not a {'date' if dated else 'number'}.")
+        if kind is not None:
+            raise InputError(f"{fault} Mend it, or add it to data.missing.")
+        # Codes such as 0, 1, 2 and "3+" are categories. A few words among many numbers are slips.
+        coded = values.drop_nulls().n_unique() <= _MOST_CODES and odd.sum() > 1 + len(odd) / 50
+        if not coded and odd.sum() <= values.count():
+            raise InputError(f"{fault} {_WAYS_OUT}")
+        self.notes.append(f"{fault} So the column is read as categories.")
+        return self._categories(text)
+
+    def _categories(self, text: pl.Series) -> pl.Series:
+        values = cells.categories(text)
+        if values.n_unique() < text.n_unique():
+            self._note(f"in {text.name!r}, values that differ only in case or form count as one.")
+        return values
+
+    def _numbers(self, text: pl.Series) -> pl.Series:
+        point, comma = cells.readings(text)
+        mark: str | None = self._settings.decimal
+        if mark is None and (unclear := point != comma).any():
+            mark = self._decimal_mark(text, set(_marks(point, comma)), unclear)
+        values = comma.fill_null(point) if mark == "," else point.fill_null(comma)
+        if (huge := ~(values.abs() < _LARGEST)).any():
+            raise self.grid.cell_fault(text.name, huge, f"is infinite or too large. {_WAYS_OUT}")
+        return values
+
+    def _decimal_mark(self, text: pl.Series, marks: set[str], unclear: pl.Series) -> str:
+        """For cells such as 1,234: as the column's other cells have it, or else the file's."""
+        marks = marks or self._marks_in_file
+        if len(marks) == 1:
+            return next(iter(marks))
+        separator, has_commas = self.grid.separator, text.str.contains(",", literal=True).any()
+        if (separator != ";" and not has_commas) or (separator == "," and not marks):
+            if has_commas or not text.str.contains(r"\.").all():
+                example = text.filter(unclear)[0]
+                self._note(
+                    f"in {text.name!r}, {example} is read with the point as the decimal mark. "
+                    'If that is wrong, set data.decimal = ",".'
+                )
+            return "."
+        cause = 'may have a decimal mark or a thousands mark. Set data.decimal to "." or ",".'
+        raise self.grid.cell_fault(text.name, unclear, cause)
+
+    @cached_property
+    def _marks_in_file(self) -> set[str]:
+        columns = self.grid.cells.head(10_000)
+        return {mark for column in columns for mark in _marks(*cells.readings(column))}
+
+    def _dates(self, text: pl.Series) -> pl.Series:
+        iso, by_day, by_month = (cells.dates(text, order) for order in cells.DATE_ORDERS)
+        if by_day.count() == by_month.count() and (unclear := by_day != by_month).any():
+            cause = "may have the day or the month first. Write dates as 2024-01-31."
+            raise self.grid.cell_fault(text.name, unclear, cause)
+        return iso.fill_null(max(by_day, by_month, key=pl.Series.count))
+
+    def _note(self, note: str) -> None:
+        self.notes.append(f"{self.grid.path.name}: {note}")
+
+
+def _marks(point: pl.Series, comma: pl.Series) -> Iterator[str]:
+    """The decimal marks that some cell cannot be read without."""
+    if (point.is_not_null() & comma.is_null()).any():
+        yield "."
+    if (comma.is_not_null() & point.is_null()).any():
+        yield ","

@@ -1,0 +1,128 @@
+"""Which column is which, at every site."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+
+from cutlayer.data.tables.cells import fold
+from cutlayer.data.tables.grid import Grid
+from cutlayer.data.tables.layout import distinct_names
+from cutlayer.errors import InputError
+from cutlayer.experiment import DataSettings
+
+_COMPARISON = re.compile(r"(.+?)\s*(>=|<=|==|!=|>|<|=)\s*(.+)")
+
+
+@dataclass(frozen=True)
+class Roles:
+    label: str | None  # none in a table of texts alone
+    comparison: tuple[str, str] | None  # that turns the label into 0 and 1, such as (">", "0")
+    site: str | None
+    group: str | None
+    text: str | None
+    features: list[str]
+    categorical: list[str]
+
+
+def named_in(settings: DataSettings) -> list[str]:
+    """The names by which a header can be known."""
+    single = settings.label, settings.site, settings.group, settings.text
+    listed = (*(settings.columns or ()), *(settings.ignore or ()), *(settings.categorical or ()))
+    names = [name for name in (*single, *listed) if isinstance(name, str)]
+    compared = _COMPARISON.fullmatch(str(settings.label))
+    return [*names, compared[1]] if compared else names
+
+
+def common_columns(grids: Sequence[Grid], settings: DataSettings) -> list[str]:
+    """Those of `data.columns`, or else in the order that most files have."""
+    if settings.columns:
+        return distinct_names(settings.columns)
+    headers = [grid.cells.columns for grid in [g for g in grids if g.named] or grids]
+    orders = [tuple(map(fold, header)) for header in headers]
+    return headers[orders.index(Counter(orders).most_common(1)[0][0])]
+
+
+def renamed(grid: Grid, columns: Sequence[str]) -> Grid:
+    """With the columns spelt as these are. A file with no header has them in this order."""
+    cells, spellings = grid.cells.clone(), {fold(name): name for name in columns}
+    if grid.named:
+        cells.columns = [spellings.get(fold(name), name) for name in cells.columns]
+    elif cells.width == len(columns):
+        cells.columns = list(columns)
+    else:
+        cause = f"has no header and {cells.width} columns, and {len(columns)} are expected"
+        raise grid.fault(0, f"{cause}: {listing(columns)}.")
+    return replace(grid, cells=cells)
+
+
+def require_columns(grid: Grid, names: Sequence[str | None], advice: str = "") -> None:
+    own = grid.cells.columns
+    if lacking := [name for name in dict.fromkeys(names) if name and name not in own]:
+        raise InputError(
+            f"{grid.path} has no column {listing(lacking)}. It has {listing(own)}.{advice}"
+        )
+
+
+def assign_roles(grids: Sequence[Grid], columns: list[str], settings: DataSettings) -> Roles:
+    everywhere = list(dict.fromkeys([*columns, *(n for g in grids for n in g.cells.columns)]))
+
+    def find(key: str, column: str | int) -> str:
+        return _find(f"data.{key}", column, everywhere, grids[0])
+
+    site, group, text = (
+        None if (column := getattr(settings, key)) is None else find(key, column)
+        for key in ("site", "group", "text")
+    )
+    ignored = [find("ignore", column) for column in settings.ignore or ()]
+    categorical = [find("categorical", column) for column in settings.categorical or ()]
+    label, comparison = None, None
+    if settings.label is not None:
+        compared = _COMPARISON.fullmatch(str(settings.label))
+        if compared and fold(settings.label) not in map(fold, everywhere):
+            label, comparison = find("label", compared[1]), (compared[2], compared[3].strip("'\""))
+        else:
+            label = find("label", settings.label)
+        if label in (site, group, text):
+            raise InputError(f"data.label: {label!r} is also data.site, data.group or data.text.")
+    taken = {label, site, group, text, *ignored}
+    free = [name for name in everywhere if name not in taken]
+    if text is None and len(free) == 1 + (label is None) and free[0] not in categorical:
+        text = next((name for name in free if _is_free_text(grids[0], name)), None)
+        free = [name for name in free if name != text]
+    if label is None and (last := [name for name in free if name in columns]):
+        label = last[-1]
+        free.remove(label)
+    if not text and not free:
+        raise InputError(
+            f"{grids[0].path} needs a label and at least one more column that is not ignored. "
+            f"It has {listing(everywhere)}. If its cells were not told apart, set data.separator."
+        )
+    return Roles(label, comparison, site, group, text, free, categorical)
+
+
+def listing(names: Sequence[object], most: int = 30) -> str:
+    more = f" and {len(names) - most:,} more" * (len(names) > most)
+    return ", ".join(f"{name!s:.60}" for name in names[:most]) + more
+
+
+def _find(key: str, column: str | int, names: list[str], grid: Grid) -> str:
+    spellings = {fold(name): name for name in names}
+    if isinstance(column, str) and fold(column) in spellings:
+        return spellings[fold(column)]
+    if str(column).isdecimal() and int(column) < len(names):
+        return names[int(column)]
+    nearest = get_close_matches(fold(column), spellings, n=1)
+    hint = f" Did you mean {spellings[nearest[0]]!r}?" if nearest else ""
+    if not grid.named:
+        hint += " It has no header: count columns from 0, or name them in data.columns."
+    raise InputError(f"{key}: {grid.path} has no column {column!r}, only {listing(names)}.{hint}")
+
+
+def _is_free_text(grid: Grid, name: str) -> bool:
+    if name not in grid.cells.columns:
+        return False
+    sample = grid.cells[name].drop_nulls().head(1000)
+    words = sample.str.count_matches(r"\p{Han}|\p{L}+").sum()
+    return words > 2 * len(sample) and sample.n_unique() > min(len(sample) / 2, 20)
