@@ -63,6 +63,18 @@ def small_mlp():
 BASE = {"data.holdout": 0, "train.rounds": 3, "train.batch_size": 4, "train.dtype": "float64"}
 
 
+SMALL_CREFF = {
+    "method.name": "creff",
+    "method.gradient_draws": 3,
+    "method.gradient_rows": 4,
+    "method.features_per_class": 5,
+    "method.match_steps": 4,
+    "method.head_epochs": 3,
+    "method.head_batch_size": 4,
+    "method.head_lr": 0.1,
+}
+
+
 def with_base(settings):
     steps = {} if "train.local_epochs" in settings else {"train.local_steps": 3}
     return BASE | {"train.device": "cpu"} | steps | settings

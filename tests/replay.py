@@ -1,6 +1,6 @@
 """The methods again in plain PyTorch, written from their definitions.
 
-Only the random draws (clients, rows and dropout masks) come from cutlayer, through its plan.
+Only the random draws (clients, rows and dropout masks) come from cutlayer.
 """
 
 import copy
@@ -10,7 +10,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from cutlayer import draws
+from cutlayer.engines.heads import row_ranks
 from cutlayer.experiment import validate
+from cutlayer.methods.creff.retraining import head_draws
 from cutlayer.plan import Plan
 
 
@@ -24,6 +27,9 @@ class Replay:
         norm = any(isinstance(part, nn.BatchNorm1d | nn.BatchNorm2d) for part in model.modules())
         self.plan = Plan(self.experiment.seed, self.train, self.sizes, norm)
         self.model, self.losses = copy.deepcopy(model).train(), []
+        named = {"aflam": "aflam-parameter", "aflam-client": "aflam-client"}
+        self.weighting = named.get(self.options.name, self.options.weighting)
+        self.memories, self.phi = {}, []
         self.k = self.train.local_epochs or self.train.local_steps
 
     def run(self):
@@ -64,7 +70,82 @@ class Replay:
         trained = {visit.client: self.local(copy.deepcopy(self.model), visit) for visit in visits}
         self.aggregate(self.model, trained)
 
-    sfl_v1 = fedavg
+    sfl_v1 = fedprox = aflam = aflam_client = fedavg
+
+    def fedbn(self):
+        def norms(model):
+            kinds = nn.BatchNorm1d | nn.BatchNorm2d
+            return {name: m for name, m in model.named_children() if isinstance(m, kinds)}
+
+        if not self.t:
+            self.first, self.own = copy.deepcopy(norms(self.model)), {}
+        trained = {}
+        for visit in self.plan.visits(self.t):
+            model = copy.deepcopy(self.model)
+            for name, norm in self.own.get(visit.client, self.first).items():
+                model.add_module(name, copy.deepcopy(norm))
+            trained[visit.client] = self.local(model, visit)
+            self.own[visit.client] = norms(model)
+        self.aggregate(self.model, trained, apart=tuple(f"{name}." for name in self.first))
+        c = self.shares(self.own)
+        for name, norm in norms(self.model).items():
+            for key, tensor in norm.state_dict().items():
+                own = {
+                    client: layers[name].state_dict()[key] for client, layers in self.own.items()
+                }
+                mean = sum(c[client] * own[client] for client in c) / sum(c.values())
+                tensor.copy_(mean if tensor.is_floating_point() else max(own.values()))
+
+    def creff(self):
+        options, visits = self.options, self.plan.visits(self.t)
+        classes, width = self.model[-1].weight.shape
+        if not self.t:
+            self.averaged = copy.deepcopy(self.model)
+            shape = (classes, options.features_per_class, width)
+            random = draws.generator((self.experiment.seed, "features"))
+            self.features = torch.from_numpy(random.standard_normal(shape)).requires_grad_()
+        extractor, head = copy.deepcopy(self.model[:-1]).eval(), self.model[-1]
+
+        def gradient(features, label):
+            loss = functional.cross_entropy(head(features), torch.full((len(features),), label))
+            return torch.autograd.grad(loss, list(head.parameters()), create_graph=True)
+
+        def mean(gradients):
+            return [torch.stack(own).mean(dim=0).detach() for own in zip(*gradients, strict=True)]
+
+        sent = {}
+        for visit in visits:
+            x, y = self.data[visit.client]
+            orders = torch.from_numpy(row_ranks(visit, options.gradient_draws, len(y))).argsort()
+            for label in y.unique().tolist():
+                batches = [order[y[order] == label][: options.gradient_rows] for order in orders]
+                own = mean([gradient(extractor(x[rows]), label) for rows in batches])
+                sent.setdefault(label, []).append(own)
+        matching = torch.optim.SGD([self.features])
+        for _ in range(options.match_steps):
+            distance = sum(
+                (1 - (a * b).sum(-1) / (a.norm(dim=-1) * b.norm(dim=-1) + 1e-6)).sum()
+                for label, real in sent.items()
+                for a, b in zip(gradient(self.features[label], label), mean(real), strict=True)
+            )
+            self.update(matching, options.match_lr, distance)
+
+        x = self.features.detach().flatten(0, 1)
+        y = torch.arange(classes).repeat_interleave(options.features_per_class)
+        shape = (classes, width + (head.bias is not None))
+        start, orders = head_draws((*visits[0].key, "head"), shape, len(y), options.head_epochs)
+        start, head = torch.from_numpy(start) / width**0.5, copy.deepcopy(head)
+        head.load_state_dict({"weight": start[:, :width], "bias": start[:, -1]}, strict=False)
+        optimizer = torch.optim.SGD(head.parameters())
+        for order in torch.from_numpy(orders):
+            for rows in order.split(options.head_batch_size):
+                loss = functional.cross_entropy(head(x[rows]), y[rows])
+                self.update(optimizer, options.head_lr, loss)
+
+        trained = {v.client: self.local(copy.deepcopy(self.averaged), v) for v in visits}
+        self.aggregate(self.averaged, trained)
+        self.model = copy.deepcopy(self.averaged)
+        self.model[-1] = head
 
     def dsgd(self):
         if not self.t:
@@ -113,10 +194,13 @@ class Replay:
         self.aggregate(self.model[: self.at], fronts)
 
     def local(self, model, visit):
-        optimizer = self.optimizer(model)
+        optimizer, start = self.optimizer(model), copy.deepcopy(list(model.parameters()))
         for step in range(len(visit.batches)):
             x, y = self.batch(visit, step)
             loss = self.loss(self.forward(model, x, visit, step), y)
+            if self.options.name == "fedprox":
+                apart = zip(model.parameters(), start, strict=True)
+                loss = loss + self.options.mu / 2 * sum(((a - b) ** 2).sum() for a, b in apart)
             self.update(optimizer, self.rate(self.train.lr, visit, step), loss)
         return model
 
@@ -160,21 +244,42 @@ class Replay:
         loss.backward()
         optimizer.step()
 
-    def aggregate(self, model, trained):
-        equal, total = self.options.weighting == "equal", sum(self.sizes.values())
-        c = {name: 1 / len(self.sizes) if equal else self.sizes[name] / total for name in trained}
+    def shares(self, clients):
+        equal, total = self.weighting == "equal", sum(self.sizes.values())
+        return {
+            name: 1 / len(self.sizes) if equal else self.sizes[name] / total for name in clients
+        }
+
+    def balanced(self, c, changes):
+        """AFLAM's φ, from each client's change as one vector."""
+        decay, cap, r = self.options.decay, self.options.cap, {}
+        for visit in self.plan.visits(self.t):
+            steps = range(len(visit.batches))
+            g = changes[visit.client] / sum(self.rate(self.train.lr, visit, k) for k in steps)
+            s = g**2 if self.weighting == "aflam-parameter" else (g @ g).expand_as(g)
+            memory, n = self.memories.get(visit.client, (0, 0))
+            self.memories[visit.client] = memory, n = decay * memory + (1 - decay) * s, n + 1
+            r[visit.client] = (memory / (1 - decay**n)).sqrt() + 1e-12
+        mean = sum(c[name] * r[name] for name in c) / sum(c.values())
+        phi = {name: c[name] * (r[name] / mean).clip(1 / cap, cap) for name in c}
+        return {name: phi[name] * sum(c.values()) / sum(phi.values()) for name in c}
+
+    def aggregate(self, model, trained, apart=()):
+        def vector(module):
+            shared = [t for key, t in module.named_parameters() if not key.startswith(apart)]
+            return shared, nn.utils.parameters_to_vector(shared).detach()
+
+        c, (parameters, w) = self.shares(trained), vector(model)
+        changes = {name: vector(local)[1] - w for name, local in trained.items()}
+        phi = self.balanced(c, changes) if self.weighting.startswith("aflam") else c
+        self.phi.append(phi)
         a = {
-            "renormalised": {name: c[name] / sum(c.values()) for name in c},
-            "partial": c,
-            "unbiased": {name: c[name] * len(self.sizes) / len(c) for name in c},
+            "renormalised": {name: phi[name] / sum(phi.values()) for name in c},
+            "partial": phi,
+            "unbiased": {name: phi[name] * len(self.sizes) / len(c) for name in c},
         }[self.train.aggregation]
-        buffers, new = dict(model.named_buffers()), {}
-        for key, old in model.state_dict().items():
-            own = {name: local.state_dict()[key] for name, local in trained.items()}
-            if not old.is_floating_point():
-                new[key] = max(own.values())
-            elif key in buffers:
-                new[key] = sum(c[name] * own[name] for name in c) / sum(c.values())
-            else:
-                new[key] = old + sum(a[name] * (own[name] - old) for name in c)
-        model.load_state_dict(new)
+        nn.utils.vector_to_parameters(w + sum(a[name] * changes[name] for name in c), parameters)
+        for key, buffer in model.named_buffers():
+            own = {name: local.get_buffer(key) for name, local in trained.items()}
+            mean = sum(c[name] * own[name] for name in c) / sum(c.values())
+            buffer.copy_(mean if buffer.is_floating_point() else max(own.values()))

@@ -8,6 +8,7 @@ import pytest
 import cutlayer
 from cutlayer import InputError
 from cutlayer.experiment import KEYS, load_grid, parse_assignment
+from cutlayer.experiment.comparing import COMPARE_KEYS
 from cutlayer.training import settings_faults
 
 ROOT = Path(__file__).parents[2]
@@ -150,7 +151,7 @@ def test_the_examples_are_valid(file):
 
 def test_the_reference_lists_exactly_the_settings():
     page = (ROOT / "docs/experiment-file.md").read_text(encoding="utf-8")
-    assert re.findall(r"(?m)^\| `([\w.]+)` \|", page) == list(KEYS)
+    assert re.findall(r"(?m)^\| `([\w.]+)` \|", page) == [*KEYS, *COMPARE_KEYS]
 
 
 JOINED = {"data.source": "digits", "sweep": {"train.rounds, train.lr": [[1, 0.1], [2, 0.1]]}}

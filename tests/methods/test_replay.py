@@ -3,7 +3,16 @@
 import pytest
 import torch
 
-from tests.helpers import assert_same, seeded, sites, small_cnn, small_mlp, train, with_base
+from tests.helpers import (
+    SMALL_CREFF,
+    assert_same,
+    seeded,
+    sites,
+    small_cnn,
+    small_mlp,
+    train,
+    with_base,
+)
 from tests.replay import Replay
 
 METHODS = {
@@ -13,9 +22,22 @@ METHODS = {
     "sfl-v2 by client": {"method.name": "sfl-v2", "method.order": "client"},
     "sfl-v2 reusing": {"method.name": "sfl-v2", "method.reuse": 3, "method.server_lr": 0.02},
     "fedavg": {"method.name": "fedavg"},
+    "fedprox": {"method.name": "fedprox", "method.mu": 0.7},
+    "aflam": {"method.name": "aflam", "method.cap": 2, "method.decay": 0.6},
+    "aflam-client": {"method.name": "aflam-client", "method.cap": 1.2},
     "dsgd": {"method.name": "dsgd"},
     "dsgd, complete": {"method.name": "dsgd", "method.topology": "complete"},
     "central": {"method.name": "central"},
+}
+BY_CLIENT, BY_PARAMETER = ({"method.weighting": f"aflam-{by}"} for by in ("client", "parameter"))
+VARIANTS = {
+    "fedbn": {"method.name": "fedbn"},
+    "fedbn, aflam": {"method.name": "fedbn"} | BY_CLIENT,
+    "creff": SMALL_CREFF,
+    "sfl-v1, aflam by client": {"method.name": "sfl-v1"} | BY_CLIENT,
+    "sfl-v1, aflam by parameter": {"method.name": "sfl-v1"} | BY_PARAMETER,
+    "sfl-v2, aflam by client": {"method.name": "sfl-v2"} | BY_CLIENT,
+    "sfl-v2, aflam by parameter": {"method.name": "sfl-v2"} | BY_PARAMETER,
 }
 RULES = {
     "plain": {},
@@ -48,6 +70,8 @@ RULES = {
     },
 }
 
+COMMON = {"model.cut": "drop1", "train.clients_per_round": 3, "train.lr": 0.03, "train.k0": 5}
+
 
 def check(settings, model, data):
     expected, losses = Replay(with_base(settings), model, data).run()
@@ -66,8 +90,19 @@ def check(settings, model, data):
 @pytest.mark.parametrize("rules", RULES)
 @pytest.mark.parametrize("method", METHODS)
 def test_unequal_clients_with_batch_norm_and_dropout(method, rules):
-    common = {"model.cut": "drop1", "train.clients_per_round": 3, "train.lr": 0.03, "train.k0": 5}
-    check(common | METHODS[method] | RULES[rules], seeded(small_cnn), sites((2, 6, 6)))
+    check(COMMON | METHODS[method] | RULES[rules], seeded(small_cnn), sites((2, 6, 6)))
+
+
+@pytest.mark.parametrize("rules", ["momentum, sqrt, partial, mean", "epochs, by size, decay"])
+@pytest.mark.parametrize("method", VARIANTS)
+def test_the_methods_and_weightings_that_build_on_those(method, rules):
+    check(COMMON | VARIANTS[method] | RULES[rules], seeded(small_cnn), sites((2, 6, 6)))
+
+
+def test_creff_with_a_head_that_has_no_bias():
+    model = seeded(small_mlp)
+    model.fc2.bias = None
+    check(SMALL_CREFF | {"train.lr": 0.05, "method.weighting": "equal"}, model, sites())
 
 
 @pytest.mark.parametrize("method", METHODS)

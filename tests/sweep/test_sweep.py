@@ -90,5 +90,5 @@ def test_odd_values_give_distinct_plain_folder_names():
 
 
 def test_text_stays_text_in_a_spreadsheet():
-    cell = dict.fromkeys(COLUMNS, -1) | {"folder": "f", "settings": {"data.source": "=1+1.npz"}}
+    cell = {"folder": "f", "settings": {"data.source": "=1+1.npz"}} | dict.fromkeys(COLUMNS, -1)
     assert to_csv([cell]).splitlines()[1].startswith("'=1+1.npz,-1,")

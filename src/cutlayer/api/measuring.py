@@ -2,8 +2,9 @@
 
 from typing import Unpack
 
+from cutlayer.api.options import Options, RunOptions
 from cutlayer.api.result import Result
-from cutlayer.api.running import Experiment, RunOptions, run_extended
+from cutlayer.api.running import Experiment, run_extended
 from cutlayer.stability import Bounding, Measurement
 
 
@@ -20,11 +21,11 @@ def measure_stability(
     >>> summary["noise_floor"] ** 2 < summary["stability"] < 0.01
     True
     """
-    return run_extended(Measurement(twins), experiment, **options)
+    return run_extended(Measurement(twins), experiment, Options(**options))
 
 
 def measure_bounds(
     experiment: Experiment = None, *, twins: int = 32, **options: Unpack[RunOptions]
 ) -> Result:
     """`measure_stability`, and under the summary's `bounds`, each bound's value and status."""
-    return run_extended(Bounding(twins), experiment, **options)
+    return run_extended(Bounding(twins), experiment, Options(**options))

@@ -16,8 +16,7 @@ from rich.progress import (
     TimeRemainingColumn,
 )
 
-from cutlayer.experiment import Cell
-from cutlayer.reports.records import label
+from cutlayer.experiment import Cell, label
 from cutlayer.sweep import SweepObserver
 
 _SECONDS_BETWEEN_LINES = 10
@@ -26,20 +25,37 @@ _SECONDS_BETWEEN_LINES = 10
 class _Bars(SweepObserver):
     def __init__(self, bars: Progress) -> None:
         self._bars, self._said = bars, set[str]()
-        self._name, self._status, self._rounds, self._last_line = "training", "", 0, 0.0
+        self._name, self._status, self._rounds, self._last_line = (
+            "training",
+            "",
+            0,
+            time.monotonic(),
+        )
         self._run: TaskID | None = None
-        self._sweep: TaskID | None = None
+        self._stages: dict[str, TaskID] = {}
 
     def note(self, text: str) -> None:
         if text not in self._said:  # a sweep's cells mostly say the same
             self._said.add(text)
             self._print(text)
 
-    def entered(self, cell: Cell, index: int, count: int) -> None:
+    def swept(self, stage: str, done: float, count: int) -> None:
+        if stage not in self._stages:
+            self._stages[stage] = self._bars.add_task(stage, total=count, status="")
+        self._bars.update(self._stages[stage], completed=done)
+        if self._run is None and self._is_line_due():
+            self._print(f"{stage}: {done / count:.0%} of {count} cells done")
+
+    def entered(self, cell: Cell) -> None:
         self._name = label(cell.values)
-        if self._sweep is None:
-            self._sweep = self._bars.add_task("sweep", total=count, status="")
-        self._bars.update(self._sweep, completed=index)
+
+    def returned(self, cell: Cell, summary: dict[str, Any]) -> None:
+        for note in summary.get("notes", ()):
+            self.note(note)
+        if summary["status"] == "complete":
+            accuracy = summary["test_accuracy"]
+            scored = "" if accuracy is None else f", accuracy {accuracy:.2%}"
+            self._print(f"{label(cell.values)}: loss {summary['train_loss']:.3g}{scored}")
 
     def began(self, title: str, done: int, rounds: int) -> None:
         self.note(title)
@@ -56,9 +72,7 @@ class _Bars(SweepObserver):
             self._status = f", accuracy {metrics['test_accuracy']:.2%}"
         status = f"loss {metrics['train_loss']:.3g}{self._status}"
         self._bars.update(self._run, completed=metrics["round"], status=status)
-        overdue = time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
-        if metrics["round"] == self._rounds or (overdue and self._bars.disable):
-            self._last_line = time.monotonic()
+        if metrics["round"] == self._rounds or self._is_line_due():
             self._print(f"{self._name}: round {metrics['round']}/{self._rounds}, {status}")
 
     def counted(self, work: str, done: int, total: int) -> None:
@@ -67,11 +81,14 @@ class _Bars(SweepObserver):
         if self._bars.tasks[-1].description != name:
             self._bars.reset(self._run, total=total)  # or the time left would be the last work's
         self._bars.update(self._run, description=name, completed=done, total=total, status="")
-        if self._bars.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES:
-            self._last_line = time.monotonic()
+        if self._is_line_due():
             self._print(f"{name}, {done / total:.0%} done")
 
+    def _is_line_due(self) -> bool:
+        return self._bars.disable and time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES
+
     def _print(self, text: str) -> None:
+        self._last_line = time.monotonic()
         self._bars.console.print(text, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 

@@ -1,11 +1,14 @@
 """`report`."""
 
 from pathlib import Path
+from typing import Any
 
 from cutlayer.api.folders import Location, output_folder
 from cutlayer.errors import InputError, RunError, describe
-from cutlayer.reports import Record, read_records, write_report
+from cutlayer.reports import Record, read_records, read_sweep, write_report
 from cutlayer.training import storage
+
+MOST_CELL_PAGES = 100  # a page takes a second or two, so a larger sweep draws only its own
 
 
 def report(*runs: Location, out: Location | None = None) -> Path:
@@ -26,15 +29,25 @@ def report(*runs: Location, out: Location | None = None) -> Path:
 
 def draw_in_place(folder: Path) -> Path:
     records = read_records(folder)
-    for cell in (record for record in records if record.folder != folder):
+    cells = [record for record in records if record.folder != folder]
+    for cell in cells if len(cells) <= MOST_CELL_PAGES else ():
         page, metrics = cell.folder / "report.html", cell.folder / "metrics.jsonl"
         if not page.exists() or page.stat().st_mtime < metrics.stat().st_mtime:
             _write([cell], cell.folder, formats=())
-    return _write(records, folder)
+    return _write(records, folder, sweep=read_sweep(folder))
 
 
-def _write(records: list[Record], folder: Path, formats: tuple[str, ...] = ("pdf", "png")) -> Path:
+def draw_cell(folder: Path) -> None:
+    _write(read_records(folder), folder, formats=())
+
+
+def _write(
+    records: list[Record],
+    folder: Path,
+    formats: tuple[str, ...] = ("pdf", "png"),
+    sweep: dict[str, Any] | None = None,
+) -> Path:
     try:
-        return write_report(records, folder, formats)
+        return write_report(records, folder, formats, sweep or {})
     except OSError as error:
         raise RunError(f"Writing the report to {folder} failed ({describe(error)}).") from error

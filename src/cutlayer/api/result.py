@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from cutlayer import draws
-from cutlayer.errors import InputError
+from cutlayer.errors import InputError, unknown_choice
 from cutlayer.experiment import IN_MEMORY, load_grid
 from cutlayer.models import build_module
-from cutlayer.reports.records import group, read_records
+from cutlayer.reports.records import group, read_records, read_sweep
 from cutlayer.reports.table import results_table, tables
 from cutlayer.sweep import SweepFolder
 from cutlayer.training import RunFolder
@@ -52,19 +52,25 @@ class Result:
         return results_table(group(read_records(self.folder)))
 
     def tables(self) -> dict[str, list[list[str]]]:
-        """All the report's tables by title: the results, and any of stability and bounds."""
-        return tables(group(read_records(self.folder)))
+        """All the report's tables by title: the results, and any others that apply."""
+        return tables(group(read_records(self.folder)), read_sweep(self.folder))
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """The trained model's tensors, for `load_state_dict`."""
+    def state_dict(self, client: str | None = None) -> dict[str, Tensor]:
+        """The trained model's tensors, for `load_state_dict`. Under fedbn, a client has its own."""
         if not self._files.model.exists():
             reason = self.summary.get("error", "It is a sweep: take one of its cells.")
             raise InputError(f"{self.folder} holds no model. {reason}")
-        return load_file(self._files.model)
+        weights = load_file(self._files.model)
+        if client is None:
+            return weights
+        if client not in (names := [entry["name"] for entry in self.summary["per_client"]]):
+            raise InputError(unknown_choice("client", client, names))
+        kept = load_file(self._files.clients) if self._files.clients.exists() else {}
+        return {name: kept.get(f"{client}/{name}", tensor) for name, tensor in weights.items()}
 
-    def model(self) -> nn.Module:
+    def model(self, client: str | None = None) -> nn.Module:
         """The trained model in evaluation mode. A model of your own is built by its file."""
-        weights = self.state_dict()
+        weights = self.state_dict(client)
         experiment = load_grid(self._files.experiment, {}).cells[0].experiment
         if experiment.model.name == IN_MEMORY:
             raise InputError(

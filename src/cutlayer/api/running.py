@@ -2,35 +2,24 @@
 
 import shlex
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from torch import nn
 
 from cutlayer.api.folders import Location, output_folder
+from cutlayer.api.options import Options
 from cutlayer.api.progress import watching
-from cutlayer.api.reporting import draw_in_place
+from cutlayer.api.reporting import MOST_CELL_PAGES, draw_cell, draw_in_place
 from cutlayer.api.result import Result
 from cutlayer.data import Data
-from cutlayer.errors import InputError
-from cutlayer.experiment import load_grid
-from cutlayer.sweep import SweepFolder, train_sweep
+from cutlayer.experiment import Grid, load_grid
+from cutlayer.pools import ray_pool
+from cutlayer.sweep import SweepFolder, Work, train_sweep
 from cutlayer.training import Extension, Inputs, RunFolder, settings_faults, train_run
 
 Experiment = Location | Mapping[str, Any] | None
-
-
-class RunOptions(TypedDict, total=False):
-    """The keyword arguments of `run`."""
-
-    model: nn.Module | None
-    data: Data | Mapping[str, Data] | None
-    test: Data | None
-    overrides: Mapping[str, Any] | None
-    out: Location | None
-    resume: bool
-    report: bool
-    progress: bool
 
 
 def run(
@@ -44,6 +33,8 @@ def run(
     resume: bool = False,
     report: bool = True,
     progress: bool = True,
+    workers: int | None = None,
+    ray: str | None = None,
 ) -> Result:
     """Train one experiment, or its whole sweep.
 
@@ -58,6 +49,8 @@ def run(
         resume: Continue the run in `out`.
         report: Draw `report.html` and the figures.
         progress: Show progress on standard error.
+        workers: The processes that train a sweep's cells. By default, one for each core.
+        ray: A Ray cluster's address, or "local", to spread the cells or the clients over.
 
     Raises:
         InputError: The settings, the data or the model cannot be used. Nothing was trained.
@@ -68,55 +61,42 @@ def run(
     >>> result.summary["test_accuracy"] > 0.9
     True
     """
-    given: RunOptions = {"model": model, "data": data, "test": test, "overrides": overrides}
-    given |= {"out": out, "resume": resume, "report": report, "progress": progress}
-    return run_extended(Extension(), experiment, **given)
+    options = Options(model, data, test, overrides, out, resume, report, progress, workers, ray)
+    return run_extended(Extension(), experiment, options)
 
 
-def run_extended(
-    extension: Extension,
-    experiment: Experiment,
-    *,
-    model: nn.Module | None = None,
-    data: Data | Mapping[str, Data] | None = None,
-    test: Data | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    out: Location | None = None,
-    resume: bool = False,
-    report: bool = True,
-    progress: bool = True,
-) -> Result:
-    if resume and out is None:
-        raise InputError("--resume needs --out, the folder of the run to continue.")
+def run_extended(extension: Extension, experiment: Experiment, options: Options) -> Result:
     source = {} if experiment is None else experiment
     if not isinstance(source, Mapping):
         source = Path(source).expanduser()
-    inputs = Inputs(data, test, model)
-    grid = load_grid(source, {**(overrides or {}), **inputs.settings}, settings_faults)
-    name = source.stem if isinstance(source, Path) else "run"
-    with output_folder(out, name) as folder:
-        with watching(progress) as observer:
-            if resume and not folder.exists():
-                observer.note(f"{folder} holds nothing to resume, so the run starts afresh.")
-            try:
-                if grid.axes:
-                    train_sweep(grid, inputs, SweepFolder(folder), resume, observer, extension)
-                else:
-                    train_run(
-                        grid.cells[0].experiment,
-                        inputs,
-                        RunFolder(folder),
-                        resume,
-                        observer,
-                        extension,
-                    )
-            except KeyboardInterrupt as interrupt:
-                if folder.exists() and any(folder.iterdir()):
-                    interrupt.add_note(f"Continue with --out {shlex.quote(str(folder))} --resume")
-                raise
-        if report:
+    inputs = Inputs(options.data, options.test, options.model)
+    grid = load_grid(source, {**(options.overrides or {}), **inputs.settings}, settings_faults)
+    with output_folder(options.out, source.stem if isinstance(source, Path) else "run") as folder:
+        try:
+            _train(grid, inputs, folder, extension, options)
+        except KeyboardInterrupt as interrupt:
+            if folder.exists() and any(folder.iterdir()):
+                interrupt.add_note(f"Continue with --out {shlex.quote(str(folder))} --resume")
+            raise
+        if options.report:
             draw_in_place(folder)
     return Result(folder)
+
+
+def _train(
+    grid: Grid, inputs: Inputs, folder: Path, extension: Extension, options: Options
+) -> None:
+    resume, cluster = options.resume, ray_pool(options.ray) if options.ray else nullcontext()
+    with cluster as pool, watching(options.progress) as observer:
+        if resume and not folder.exists():
+            observer.note(f"{folder} holds nothing to resume, so the run starts afresh.")
+        if grid.is_sweep:
+            draws_cells = options.report and len(grid.cells) <= MOST_CELL_PAGES
+            work, sweep = Work(extension, draw_cell if draws_cells else None), SweepFolder(folder)
+            train_sweep(grid, inputs, sweep, resume, observer, work, options.workers, pool)
+        else:
+            (cell,) = grid.cells
+            train_run(cell.experiment, inputs, RunFolder(folder), resume, observer, extension, pool)
 
 
 def demo(

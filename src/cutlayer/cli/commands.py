@@ -8,6 +8,18 @@ from typing import Annotated, Any
 import typer
 
 import cutlayer
+from cutlayer.cli.options import (
+    File,
+    Json,
+    NoReport,
+    Out,
+    Ray,
+    Resume,
+    Set,
+    Twins,
+    Workers,
+    overrides_of,
+)
 from cutlayer.cli.output import guarded, show_result, show_summary
 
 app = typer.Typer(
@@ -18,20 +30,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-File = Annotated[Path, typer.Argument(metavar="FILE", help="The experiment, in TOML.")]
-Twins = Annotated[int, typer.Option(metavar="N", help="Runs with one training row replaced.")]
-Out = Annotated[
-    Path | None,
-    typer.Option(metavar="DIR", help="Where to write. Default: a new folder under runs/."),
-]
-Set = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, as in train.lr=0.1."),
-]
-Resume = Annotated[bool, typer.Option("--resume", help="Continue the run in --out.")]
-Json = Annotated[bool, typer.Option("--json", help="Print summary.json and nothing else.")]
-NoReport = Annotated[bool, typer.Option("--no-report", help="Do not draw the report.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -49,10 +47,18 @@ def _options(
     pass
 
 
-def _overrides(assignments: list[str] | None) -> dict[str, Any]:
-    from cutlayer.experiment import parse_assignment
-
-    return dict(map(parse_assignment, assignments or ()))
+def _train(
+    function: str,
+    *file: Path,
+    changes: list[str] | None,
+    json: bool,
+    no_report: bool,
+    **options: Any,
+) -> None:
+    with guarded():
+        options |= {"overrides": overrides_of(changes), "report": not no_report}
+        result = getattr(cutlayer, function)(*file, **options)
+    show_result(result, json)
 
 
 @app.command()
@@ -64,10 +70,7 @@ def demo(
     no_report: NoReport = False,
 ) -> None:
     """Compare the split methods on built-in data, offline."""
-    with guarded():
-        overrides = _overrides(changes)
-        result = cutlayer.demo(overrides=overrides, out=out, resume=resume, report=not no_report)
-    show_result(result, json)
+    _train("demo", changes=changes, json=json, no_report=no_report, out=out, resume=resume)
 
 
 @app.command()
@@ -86,14 +89,12 @@ def run(
     resume: Resume = False,
     json: Json = False,
     no_report: NoReport = False,
+    workers: Workers = None,
+    ray: Ray = None,
 ) -> None:
     """Train one experiment, or its whole [sweep]."""
-    with guarded():
-        overrides = _overrides(changes)
-        result = cutlayer.run(
-            file, overrides=overrides, out=out, resume=resume, report=not no_report
-        )
-    show_result(result, json)
+    options = {"out": out, "resume": resume, "workers": workers, "ray": ray}
+    _train("run", file, changes=changes, json=json, no_report=no_report, **options)
 
 
 def _measuring(function: str) -> Callable[..., None]:
@@ -105,11 +106,11 @@ def _measuring(function: str) -> Callable[..., None]:
         resume: Resume = False,
         json: Json = False,
         no_report: NoReport = False,
+        workers: Workers = None,
+        ray: Ray = None,
     ) -> None:
-        with guarded():
-            options = {"overrides": _overrides(changes), "out": out, "resume": resume}
-            result = getattr(cutlayer, function)(file, twins=twins, report=not no_report, **options)
-        show_result(result, json)
+        options = {"out": out, "resume": resume, "workers": workers, "ray": ray, "twins": twins}
+        _train(function, file, changes=changes, json=json, no_report=no_report, **options)
 
     return command
 

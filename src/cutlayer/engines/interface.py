@@ -49,7 +49,9 @@ class Engine(Protocol):
         the client's step size. A client makes `reuse` updates from each gradient that it gets.
         """
 
-    def query(self, question: str, clients: Sequence[str], weights: Weights) -> dict[str, Any]:
+    def query(
+        self, question: str, clients: Sequence[str], weights: Weights, **details: Any
+    ) -> dict[str, Any]:
         """Have these clients compute something on their own rows. See `queries.QUESTIONS`."""
 
     def take_tally(self) -> Tally:

@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 from cutlayer import draws
 from cutlayer.data import Rows
 from cutlayer.draws import Indices
+from cutlayer.engines.heads import class_gradients
 from cutlayer.engines.job import Job
+from cutlayer.engines.link import Link
 from cutlayer.engines.losses import row_losses
 from cutlayer.models import Weights
 
@@ -58,8 +60,10 @@ def score(job: Job, weights: Weights, rows: Rows, indices: Indices) -> Scores:
     return scores
 
 
-def _scores_of(role: str, job: Job, clients: Sequence[str], weights: Weights) -> dict[str, Scores]:
-    """In one pass over all these clients' rows, since most clients have few."""
+def _scores_of(
+    role: str, job: Job, link: Link, clients: Sequence[str], weights: Weights
+) -> dict[str, Scores]:
+    """In one pass over all these clients' rows, since most have few. No bytes are counted."""
     indices = [getattr(job.federation.clients[name], role) for name in clients]
     scores = score(job, weights, job.federation.rows, np.concatenate(indices))
     ends = np.cumsum([len(own) for own in indices])
@@ -69,8 +73,9 @@ def _scores_of(role: str, job: Job, clients: Sequence[str], weights: Weights) ->
     }
 
 
-QUESTIONS: dict[str, Callable[[Job, Sequence[str], Weights], dict[str, Any]]] = {
+QUESTIONS: dict[str, Callable[..., dict[str, Any]]] = {
     "train scores": partial(_scores_of, "train"),
     "holdout scores": partial(_scores_of, "holdout"),
     "validation scores": partial(_scores_of, "validation"),
+    "class gradients": class_gradients,
 }

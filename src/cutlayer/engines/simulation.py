@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from cutlayer.engines.job import Job
-from cutlayer.engines.link import Tally
+from cutlayer.engines.link import Link, Tally
 from cutlayer.engines.queries import QUESTIONS
 from cutlayer.models import Weights
 
@@ -13,8 +13,10 @@ class Simulation:
     def __init__(self, job: Job) -> None:
         self._job, self._tally = job, Tally()
 
-    def query(self, question: str, clients: Sequence[str], weights: Weights) -> dict[str, Any]:
-        return QUESTIONS[question](self._job, clients, weights)
+    def query(
+        self, question: str, clients: Sequence[str], weights: Weights, **details: Any
+    ) -> dict[str, Any]:
+        return QUESTIONS[question](self._job, Link(self._tally), clients, weights, **details)
 
     def take_tally(self) -> Tally:
         tally, self._tally = self._tally, Tally()

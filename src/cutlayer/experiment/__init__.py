@@ -2,7 +2,7 @@
 
 from cutlayer.experiment.data_settings import DataSettings
 from cutlayer.experiment.files import is_glob, parse_assignment, read_toml, to_toml
-from cutlayer.experiment.grid import Cell, Grid, load_grid
+from cutlayer.experiment.grid import Cell, Grid, label, load_grid
 from cutlayer.experiment.model_settings import ModelSettings
 from cutlayer.experiment.settings import (
     IN_MEMORY,
@@ -25,6 +25,7 @@ __all__ = [
     "ModelSettings",
     "TrainSettings",
     "is_glob",
+    "label",
     "load_grid",
     "parse_assignment",
     "read_toml",

@@ -1,33 +1,45 @@
-"""An experiment file's `[sweep]`, spelt out as one experiment for each combination."""
+"""An experiment file's `[sweep]` and `[tune]`, spelt out as an experiment for each combination."""
 
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
 from cutlayer.errors import InputError
+from cutlayer.experiment.axes import SWEEP, TUNE, end_axes, keys_of, read_axes, settings_at
+from cutlayer.experiment.comparing import COMPARE, CompareSettings, read_compare
 from cutlayer.experiment.files import anchor_paths, read_toml
 from cutlayer.experiment.settings import Experiment
 from cutlayer.experiment.validation import Check, validate
 
 MAX_CELLS = 10_000
-_SWEEP = "sweep."
 _RIVALS = {"train.local_steps": "train.local_epochs", "train.local_epochs": "train.local_steps"}
+_TUNING_DEFAULTS = {"data.validation": 0.1}
 
 
 @dataclass(frozen=True)
 class Cell:
-    values: dict[str, Any]  # of the swept keys
+    values: dict[str, Any]  # of the swept and the tuned keys
     experiment: Experiment
 
 
 @dataclass(frozen=True)
 class Grid:
-    axes: dict[str, list[Any]]  # empty for a single run
+    axes: dict[str, list[Any]]
     fixed: dict[str, Any]
-    cells: list[Cell]
+    cells: list[Cell]  # under every candidate of the tuned settings
+    tuning: dict[str, list[Any]] = field(default_factory=dict)
+    compare: CompareSettings = field(default_factory=CompareSettings)
+
+    @property
+    def is_sweep(self) -> bool:
+        return bool(self.axes or self.tuning)
+
+    @property
+    def tuned_keys(self) -> list[str]:
+        return [key for axis in self.tuning for key in keys_of(axis)]
 
 
 def load_grid(
@@ -38,74 +50,51 @@ def load_grid(
     flat = dict(flatten(read_toml(source) if isinstance(source, Path) else source))
     changes = dict(flatten(overrides))
     for key in changes:
-        _end_sweep(flat, key)
-        flat.pop(_RIVALS.get(key.removeprefix(_SWEEP), ""), None)
+        end_axes(flat, key)
+        flat.pop(_RIVALS.get(key.removeprefix(SWEEP).removeprefix(TUNE), ""), None)
     flat |= changes
 
-    fixed = {key: value for key, value in flat.items() if not key.startswith(_SWEEP)}
-    axes, faults = _axes({key: value for key, value in flat.items() if key not in fixed})
+    axes, tuning, faults = read_axes(flat)
+    compare, more = read_compare(flat)
+    fixed = {key: flat[key] for key in flat if not key.startswith((SWEEP, TUNE, COMPARE))}
+    if tuning:
+        fixed = _TUNING_DEFAULTS | fixed
+    every = axes | tuning
+    if (size := math.prod(map(len, every.values()))) > MAX_CELLS:
+        raise InputError(*faults, f"sweep: has {size:,} cells, and the limit is {MAX_CELLS:,}.")
     cells = []
-    for combination in itertools.product(*axes.values()):
+    for combination in itertools.product(*every.values()):
         values: dict[str, Any] = {}
-        for axis, value in zip(axes, combination, strict=True):
-            values |= _settings(axis, value)
+        for axis, value in zip(every, combination, strict=True):
+            values |= settings_at(axis, value)
         try:
             cells.append(Cell(values, validate(anchor_paths(fixed | values, base), check)))
         except InputError as error:
             faults += error.faults
-    if faults:
-        raise InputError(*faults)
-    for axis, listed in axes.items():
-        anchored = (list(anchor_paths(_settings(axis, v), base).values()) for v in listed)
-        axes[axis] = [row if "," in axis else row[0] for row in anchored]
-    return Grid(axes, anchor_paths(fixed, base), cells)
+    if faults or more:
+        raise InputError(*faults, *more)
+    fixed = anchor_paths(fixed, base)
+    return Grid(_anchored(axes, base), fixed, cells, _anchored(tuning, base), compare)
 
 
-def _keys(axis: str) -> list[str]:
-    """An axis such as "train.rounds, train.local_steps" changes several settings together."""
-    return [key.strip() for key in axis.removeprefix(_SWEEP).split(",")]
+def _anchored(axes: Mapping[str, list[Any]], base: Path) -> dict[str, list[Any]]:
+    def anchored(axis: str, value: Any) -> Any:
+        row = list(anchor_paths(settings_at(axis, value), base).values())
+        return row if "," in axis else row[0]
+
+    return {axis: [anchored(axis, value) for value in listed] for axis, listed in axes.items()}
 
 
-def _settings(axis: str, value: Any) -> dict[str, Any]:
-    return dict(zip(_keys(axis), value if "," in axis else [value], strict=True))
+def label(values: Mapping[str, Any]) -> str:
+    """Settings in a few words.
 
-
-def _is_table(axis: str, values: Any) -> bool:
-    rows = values if isinstance(values, list) else [None]
-    return all(isinstance(row, list) and len(row) == len(_keys(axis)) for row in rows)
-
-
-def _end_sweep(flat: dict[str, Any], key: str) -> None:
-    """Any settings that changed together with it go on changing."""
-    flat.pop(_SWEEP + key, None)
-    for axis in [axis for axis in flat if axis.startswith(_SWEEP) and key in _keys(axis)]:
-        if _is_table(axis, flat[axis]):
-            keys = [other for other in _keys(axis) if other != key]
-            rows = [[_settings(axis, row)[other] for other in keys] for row in flat.pop(axis)]
-            distinct = {repr(row): row if len(keys) > 1 else row[0] for row in rows if row}
-            flat[_SWEEP + ", ".join(keys)] = list(distinct.values())
-
-
-def _axes(swept: Mapping[str, Any]) -> tuple[dict[str, list[Any]], list[str]]:
-    axes, faults = {}, []
-    for key, values in swept.items():
-        if not isinstance(values, list) or not values:
-            faults.append(f"{key}: should be a list of one or more values, and is {values!r}.")
-        elif "," in key and not _is_table(key, values):
-            faults.append(
-                f"{key}: each value should be a list with one item for each of these keys."
-            )
-        elif None in values:
-            faults.append(f"{key}: cannot list None.")
-        elif len(set(map(repr, values))) < len(values):
-            faults.append(f"{key}: lists a value twice.")
-        else:
-            axes[key.removeprefix(_SWEEP)] = values
-    named = [key for axis in axes for key in _keys(axis)]
-    faults += [f"sweep: names {key} twice." for key in named if named.count(key) > 1]
-    if (size := math.prod(map(len, axes.values()))) > MAX_CELLS:
-        raise InputError(*faults, f"sweep: has {size:,} cells, and the limit is {MAX_CELLS:,}.")
-    return axes, faults
+    >>> label({"method.name": "ssl", "train.lr": 0.1})
+    'ssl, lr 0.1'
+    """
+    return ", ".join(
+        str(value) if key.endswith(".name") else f"{key.rpartition('.')[2]} {value}"
+        for key, value in values.items()
+    )
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

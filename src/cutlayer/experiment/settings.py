@@ -14,11 +14,22 @@ IN_MEMORY = "<python>"
 
 class MethodSettings(Section):
     name: Text = "sfl-v1"
-    weighting: Literal["size", "equal"] = "size"
+    weighting: Literal["size", "equal", "aflam-client", "aflam-parameter"] = "size"
+    decay: Share = 0.9
+    cap: Annotated[float, Field(ge=1)] = 10.0
+    mu: Annotated[float, Field(ge=0)] = 0.01
     order: Literal["step", "client"] = "step"
     server_lr: Annotated[float, Field(ge=0)] | None = None
     reuse: Count = 1
     topology: Literal["ring", "complete"] = "ring"
+    gradient_draws: Annotated[Count, Field(le=1000)] = 10
+    gradient_rows: Count = 32
+    features_per_class: Annotated[Count, Field(le=10_000)] = 100
+    match_steps: Whole = 100
+    match_lr: Positive = 0.1
+    head_epochs: Annotated[Count, Field(le=10_000)] = 300
+    head_batch_size: Count = 32
+    head_lr: Positive = 0.01
 
 
 class TrainSettings(Section):

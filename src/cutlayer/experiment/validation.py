@@ -29,7 +29,7 @@ def validate(flat: Mapping[str, Any], check: Check = lambda _: ()) -> Experiment
     except ValidationError as error:
         for details in error.errors():
             invalid.setdefault(".".join(map(str, details["loc"][:2])), []).append(details)
-        faults += [_invalid_value(key, known.get(key), found) for key, found in invalid.items()]
+        faults += [invalid_value(key, known.get(key), found) for key, found in invalid.items()]
         # What is left is still worth checking, so that one pass of mending is enough.
         sound = {key: value for key, value in known.items() if key not in invalid}
         experiment = Experiment.model_validate(nested({"data.source": IN_MEMORY} | sound))
@@ -66,7 +66,7 @@ def _unknown_key(key: str) -> str:
 _OTHER_NAMES = {"learning_rate": "train.lr", "epochs": "train.local_epochs", "path": "data.source"}
 
 
-def _invalid_value(key: str, value: object, found: list[ErrorDetails]) -> str:
+def invalid_value(key: str, value: object, found: list[ErrorDetails]) -> str:
     if found[0]["type"] == "missing":
         return f'{key}: this is required. Name a data set, such as "digits", or an .npz file.'
     wanted = dict.fromkeys(details["msg"].removeprefix("Input should be ") for details in found)

@@ -6,6 +6,7 @@ as many neighbours as each other, so the Metropolis weights make that a plain me
 
 from collections.abc import Sequence
 
+from cutlayer.engines import Tally
 from cutlayer.engines.link import size_of
 from cutlayer.experiment import Experiment
 from cutlayer.methods.method import Context, State
@@ -30,7 +31,7 @@ def train_round(state: State, visits: Sequence[Visit], context: Context) -> Stat
     return State(mean, clients=dict(zip(own, mixed, strict=True)))
 
 
-def traffic(state: State, context: Context) -> tuple[int, int]:
+def traffic(counted: Tally, state: State, last: bool, context: Context) -> tuple[int, int]:
     """Every model sent to a neighbour counts once, as going up."""
     one = size_of({name: tensor[0] for name, tensor in state.model.items()})
     return len(context.sizes) * _neighbours(context) * one, 0

@@ -11,5 +11,4 @@ from cutlayer.plan import Visit
 
 
 def train_round(state: State, visits: Sequence[Visit], context: Context) -> State:
-    results = context.engine.visit(visits, state.model)
-    return State(aggregate(state.model, results, visits, context))
+    return aggregate(state, context.engine.visit(visits, state.model), visits, context)

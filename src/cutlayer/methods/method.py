@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
-from cutlayer.engines import Engine, Optimizer
+from cutlayer.engines import Engine, Job, Optimizer, Tally
 from cutlayer.experiment import Experiment
-from cutlayer.models import Split, Weights
+from cutlayer.methods.aflam import Rule
+from cutlayer.models import Network, Split, Weights
 from cutlayer.plan import Visit
 
 
@@ -28,9 +29,22 @@ class Context:
     experiment: Experiment
     engine: Engine
     optimizer: Optimizer
+    network: Network
     split: Split | None
     sizes: Mapping[str, int]  # each client's training rows
-    buffers: frozenset[str]  # the tensors of the model that no optimiser trains
+    weighting: str
+
+    @cached_property
+    def buffers(self) -> frozenset[str]:
+        """The tensors of the model that no optimiser trains."""
+        return frozenset(self.network.inventory.buffers)
+
+    @property
+    def adaptive_rule(self) -> Rule | None:
+        options = self.experiment.method
+        if not self.weighting.startswith("aflam"):
+            return None
+        return Rule(self.weighting == "aflam-parameter", options.decay, options.cap)
 
     @cached_property
     def total_rows(self) -> int:
@@ -52,8 +66,20 @@ class Method:
     round: Callable[[State, Sequence[Visit], Context], State]
     placement: Placement
     start: Callable[[Weights, Context], State] = _only_the_model
+    check: Callable[[Job], None] = lambda _: None  # refuses a model or data that it cannot train
     aggregates: bool = True
+    side_by_side: bool = True  # its clients need not wait for each other
+    shares_server: bool = False  # so only the clients' part of the model is aggregated
+    weighting: str | None = None  # in place of `method.weighting`
+    reads_every_row: bool = False  # and not only those of the plan's batches
     has_bounds: bool = True  # its clients take whole-model steps, in turn or to be averaged
+    server_bytes: Callable[[Experiment, Job], int] = lambda *_: 0  # beyond the usual models
     parts_held: Callable[[Experiment], int] = lambda _: 1  # clients' parts in memory at once
     # A round's bytes up and down, where they are not what the engine counts for its calls.
-    traffic: Callable[[State, Context], tuple[int, int]] | None = None
+    # It is given that count, the new state, and whether the round is the last.
+    traffic: Callable[[Tally, State, bool, Context], tuple[int, int]] | None = None
+    # The tensors in which a client's own model differs from the global one.
+    own_tensors: Callable[[State, str], Weights] | None = None
+
+    def weighting_under(self, experiment: Experiment) -> str:
+        return (self.weighting or experiment.method.weighting) if self.aggregates else "size"

@@ -4,20 +4,43 @@ from collections.abc import Iterator
 
 from cutlayer.errors import unknown_choice
 from cutlayer.experiment import Experiment, Fault
-from cutlayer.methods import dsgd, fedavg, sequential, sfl_v2
+from cutlayer.methods import creff, dsgd, fedavg, fedbn, fedprox, sequential, sfl_v2
 from cutlayer.methods.method import Method, Placement
 
 METHODS = {
-    "ssl": Method(sequential.train_round, Placement.SPLIT, aggregates=False),
+    "ssl": Method(sequential.train_round, Placement.SPLIT, aggregates=False, side_by_side=False),
     "sfl-v1": Method(fedavg.train_round, Placement.SPLIT),
     "sfl-v2": Method(
         sfl_v2.train_round,
         Placement.SPLIT,
         sfl_v2.start,
+        side_by_side=False,
+        shares_server=True,
         has_bounds=False,
         parts_held=sfl_v2.fronts_held,
     ),
     "fedavg": Method(fedavg.train_round, Placement.WHOLE),
+    "fedprox": Method(fedprox.train_round, Placement.WHOLE, has_bounds=False),
+    "fedbn": Method(
+        fedbn.train_round,
+        Placement.WHOLE,
+        fedbn.start,
+        fedbn.check,
+        has_bounds=False,
+        traffic=fedbn.traffic,
+        own_tensors=fedbn.own_tensors,
+    ),
+    "creff": Method(
+        creff.train_round,
+        Placement.WHOLE,
+        creff.start,
+        creff.check,
+        reads_every_row=True,
+        has_bounds=False,
+        server_bytes=creff.server_bytes,
+    ),
+    "aflam": Method(fedavg.train_round, Placement.WHOLE, weighting="aflam-parameter"),
+    "aflam-client": Method(fedavg.train_round, Placement.WHOLE, weighting="aflam-client"),
     "dsgd": Method(
         dsgd.train_round,
         Placement.WHOLE,
@@ -28,7 +51,11 @@ METHODS = {
         traffic=dsgd.traffic,
     ),
     "central": Method(
-        sequential.train_round, Placement.POOLED, aggregates=False, traffic=lambda *_: (0, 0)
+        sequential.train_round,
+        Placement.POOLED,
+        aggregates=False,
+        side_by_side=False,
+        traffic=lambda *_: (0, 0),
     ),
 }
 

@@ -22,7 +22,7 @@ def train_round(state: State, visits: Sequence[Visit], context: Context) -> Stat
     assert context.split
     options, train = context.experiment.method, context.experiment.train
     pace = 1.0 if options.server_lr is None else options.server_lr / train.first_lr
-    front = context.split.front.select(state.model)
+    front = context.split.client.select(state.model)
     server = Learner(_copy(context.split.back.select(state.model)), _copy(state.server))
 
     turns = [visits] if options.order == "step" else [[visit] for visit in visits]
@@ -31,8 +31,8 @@ def train_round(state: State, visits: Sequence[Visit], context: Context) -> Stat
         for turn in turns
         for trained in context.engine.interleave(turn, front, server, pace, options.reuse)
     )
-    front = aggregate(front, results, visits, context)
-    return State(front | server.weights, server.slots)
+    after = aggregate(State(front, clients=state.clients), results, visits, context)
+    return State(after.model | server.weights, server.slots, after.clients)
 
 
 def fronts_held(experiment: Experiment) -> int:

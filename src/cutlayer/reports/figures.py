@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
 from cutlayer.reports.records import Group, Record, Values
+from cutlayer.reports.skew import skew_plots
 from cutlayer.reports.stability import stability_plots
 from cutlayer.reports.style import Plot, add_legend, looks, new_axes, shortened, use_log_scale
 
@@ -36,6 +37,7 @@ def plots(groups: Sequence[Group]) -> Iterator[Plot]:
     scored = [group for group in groups if group.scored]
     if not scored:
         return
+    yield from skew_plots(scored)
     first = scored[0].scored[0]
     if first.summary["classes"]:
         caption = f"Each client's training rows ({scored[0].label}, seed {first.settings['seed']})."

@@ -1,8 +1,9 @@
 """One self-contained page, and its figures as files."""
 
 import base64
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -21,8 +22,10 @@ _TEMPLATES = Environment(
 )
 
 
-def write_report(records: Sequence[Record], folder: Path, formats: Sequence[str]) -> Path:
-    """Figures are saved as SVG, and in each of `formats`."""
+def write_report(
+    records: Sequence[Record], folder: Path, formats: Sequence[str], sweep: Mapping[str, Any]
+) -> Path:
+    """Figures are saved as SVG, and in each of `formats`. `sweep` is a sweep's summary."""
     groups, figures = group(records), []
     (folder / "figures").mkdir(parents=True, exist_ok=True)
     with house_style():
@@ -42,9 +45,9 @@ def write_report(records: Sequence[Record], folder: Path, formats: Sequence[str]
     }
     page = _TEMPLATES.get_template("page.html").render(
         title=_title(settings),
-        tables=tables(groups),
+        tables=tables(groups, sweep),
         several_seeds=any(len(one.scored) > 1 for one in groups),
-        notes=_notes(records, len(groups)),
+        notes=[*sweep.get("notes", ()), *_notes(records, sweep, len(groups))],
         figures=figures,
         settings=settings,
         varying=varying,
@@ -62,12 +65,15 @@ def _title(settings: dict[str, list[str]]) -> str:
     return f"{methods}: {models} on {sources}"
 
 
-def _notes(records: Sequence[Record], groups: int) -> list[str]:
+def _notes(records: Sequence[Record], sweep: Mapping[str, Any], groups: int) -> list[str]:
     notes = [note for record in records for note in record.summary.get("notes", ())]
+    # A cell whose process crashed has its reason only in the sweep's summary.
+    reasons = {cell["folder"]: cell["error"] for cell in sweep.get("cells", ()) if cell["error"]}
     for record in records:
         if not record.complete:
             reason = record.summary.get("error", "It has not finished.")
-            notes.append(f"{record.folder.name}: {reason}")
+            reasons.setdefault(record.folder.name, reason)
+    notes += [f"{name}: {reason}" for name, reason in reasons.items()]
     if groups > MOST_GROUPS:
         notes.append(f"The figures show the first {MOST_GROUPS} of the {groups} groups.")
     return list(dict.fromkeys(notes))

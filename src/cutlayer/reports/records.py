@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cutlayer.errors import InputError
-from cutlayer.experiment import read_toml
+from cutlayer.experiment import label, read_toml
 from cutlayer.experiment.grid import flatten
 from cutlayer.stability import pooled
 from cutlayer.sweep import SweepFolder
-from cutlayer.training import RunFolder
+from cutlayer.training import RunFolder, storage
 
 Values = NDArray[np.float64]
 _CURVES = ("round", "train_loss", "test_loss", "test_accuracy", "bytes_up", "bytes_down")
@@ -35,6 +35,19 @@ class Record:
     def distances(self) -> Values:
         """(twin, round), if its stability was measured."""
         return RunFolder(self.folder).read_distances()
+
+    @cached_property
+    def weights(self) -> dict[str, dict[int, float]]:
+        """Each client's weight in each round that it took part in, if the weights adapt."""
+        found: dict[str, dict[int, float]] = {}
+        for line in RunFolder(self.folder).read_metrics() if self.adapts else ():
+            for client, weight in zip(line["clients"], line["weights"], strict=True):
+                found.setdefault(client, {})[line["round"]] = weight
+        return found
+
+    @property
+    def adapts(self) -> bool:
+        return "weights" in next(RunFolder(self.folder).read_metrics(), {})
 
     @cached_property
     def noise_floors(self) -> Values:
@@ -74,6 +87,16 @@ def read_records(path: Path) -> list[Record]:
     return records
 
 
+def read_sweep(path: Path) -> dict[str, Any]:
+    """The summary of a sweep that has finished, and has not been widened since. Or else nothing."""
+    sweep = SweepFolder(path)
+    if not (sweep.marker.exists() and sweep.summary.exists()):
+        return {}
+    summary = storage.read_json(sweep.summary)
+    names = [run.path.name for run in sweep.cells()]
+    return summary if [cell["folder"] for cell in summary["cells"]] == names else {}
+
+
 def _read(folder: RunFolder) -> Record:
     table = [[line.get(key) for key in _CURVES] for line in folder.read_metrics()]
     curves = dict(zip(_CURVES, np.array(table, float).reshape(-1, len(_CURVES)).T, strict=True))
@@ -105,15 +128,3 @@ def group(records: Sequence[Record]) -> list[Group]:
         values = {key: record.settings[key] for key in keys if key in record.settings}
         groups.setdefault(label(values) or record.settings["method.name"], []).append(record)
     return [Group(name, members) for name, members in groups.items()]
-
-
-def label(values: dict[str, Any]) -> str:
-    """Settings in a few words.
-
-    >>> label({"method.name": "ssl", "train.lr": 0.1})
-    'ssl, lr 0.1'
-    """
-    return ", ".join(
-        str(value) if key.endswith(".name") else f"{key.rpartition('.')[2]} {value}"
-        for key, value in values.items()
-    )

@@ -1,11 +1,14 @@
 """The tables of results, as text, for the page and for the terminal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from cutlayer.memory import in_units
 from cutlayer.reports.records import Group, Record
+from cutlayer.reports.skew import THIRDS, has_long_tail
+from cutlayer.sweep.tables import comparison_table
 
 _SCORES = {
     "Accuracy (%)": ("test_accuracy", 100, ".2f"),
@@ -17,8 +20,12 @@ _NOTHING = "–"
 _STATUSES = {"estimated": "estimated constants", "refuted": "published, refuted"}
 
 
-def tables(groups: Sequence[Group]) -> dict[str, list[list[str]]]:
+def tables(groups: Sequence[Group], sweep: Mapping[str, Any]) -> dict[str, list[list[str]]]:
     found = {"Results": results_table(groups)}
+    if sweep.get("comparison"):
+        found["Comparison, paired by seed"] = comparison_table(sweep["comparison"])
+    if any(has_long_tail(record) for group in groups for record in group.scored):
+        found["Accuracy by how common a class is (%)"] = _frequency_table(groups)
     if measured := [group for group in groups if group.measured]:
         found["Stability"] = _stability_table(measured)
     for group in measured:
@@ -26,6 +33,14 @@ def tables(groups: Sequence[Group]) -> dict[str, list[list[str]]]:
             whose = f" for {group.label}, seed {record.settings['seed']}"
             found["Bounds" + whose * (len(groups) + len(group.records) > 2)] = _bounds_table(record)
     return found
+
+
+def _frequency_table(groups: Sequence[Group]) -> list[list[str]]:
+    rows = [["Run", *(part.capitalize() for part in THIRDS)]]
+    for group in groups:
+        scores = (_score(group.scored, f"{part}_accuracy", 100, ".2f") for part in THIRDS)
+        rows.append([group.label, *scores])
+    return rows
 
 
 def _stability_table(groups: Sequence[Group]) -> list[list[str]]:

@@ -89,7 +89,7 @@ def _averaging(run: Evidence) -> tuple[Any, Any]:
     _require(renormalised or everyone, 'It needs train.aggregation = "renormalised".')
     _require("mu" in run.constants, "The loss never changed, so μ cannot be estimated.")
     shares = np.array(run.sizes) / sum(run.sizes)
-    equal = run.setup.experiment.method.weighting == "equal"
+    equal = run.setup.context.weighting == "equal"
     return shares, np.full(len(shares), 1 / len(shares)) if equal else shares
 
 

@@ -63,6 +63,11 @@ def _outside_the_theory(setup: Setup) -> str | None:
     network = setup.job.network
     if not setup.method.has_bounds:
         return f"No bound is known for {setup.experiment.method.name}."
+    if setup.context.adaptive_rule:
+        return (
+            "The bounds need weights that are fixed before the batches are drawn, and AFLAM's "
+            "follow the updates. With method.cap = 1 it is FedAvg, which has bounds."
+        )
     if setup.job.optimizer.moments:
         return "The bounds are for plain SGD, without momentum or Adam."
     if network.inventory.buffers or network.has_batch_norm:

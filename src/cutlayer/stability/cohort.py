@@ -11,7 +11,7 @@ from torch import Tensor
 from cutlayer import draws
 from cutlayer.engines import score
 from cutlayer.methods import State
-from cutlayer.models import Weights
+from cutlayer.models import Weights, twin_count
 from cutlayer.plan import Swap, Visit
 from cutlayer.stability.twins import Twin
 from cutlayer.training.checkpoint import Progress
@@ -68,7 +68,7 @@ class Cohort:
         job, output = self.setup.job, progress.output
         halves = []
         for names in job.client_part.trainable, job.split.back.trainable if job.split else ():
-            total = np.zeros(len(next(iter(output.values()))) - 1)
+            total = np.zeros(twin_count(output) - 1)
             for name in names:
                 stack = output[name].reshape(len(total) + 1, -1)
                 lengths = torch.linalg.vector_norm(

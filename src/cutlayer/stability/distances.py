@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from cutlayer.stability.twins import Twin, first_rounds
 from cutlayer.training import Observer, checkpoint
 from cutlayer.training.checkpoint import Identity, Progress
 from cutlayer.training.footprint import needs, require_room
-from cutlayer.training.loop import Pacer, naming_round
+from cutlayer.training.loop import Pacer, first_progress, naming_round
 from cutlayer.training.setup import Setup
 
 # Fixed, and not taken from the memory that is free, since a stack's size changes its rounding.
@@ -30,6 +31,12 @@ class Distances:
     loss_changes: Values
     seconds: Values  # one number
     finished: Indices  # one number: the cohorts that are behind us
+    cohorts: Indices  # one number: the fewest that the twins were shared among
+
+    @classmethod
+    def blank(cls, twins: int, rounds: int, cohorts: int = 1) -> Self:
+        tables = np.zeros((twins + 1, rounds, 2)), np.zeros(twins), np.zeros(1)
+        return cls(*tables, np.array([0]), np.array([cohorts]))
 
 
 def cohort_size(setup: Setup) -> int:
@@ -52,8 +59,8 @@ def measure_distances(
     setup: Setup, twins: Sequence[Twin], saved: Path, observer: Observer
 ) -> Distances:
     began, rounds, identity = time.perf_counter(), setup.experiment.train.rounds, Identity.of(setup)
-    cohorts = list(_cohorts(setup, twins))
     found, progress = _restored(setup, saved, identity, len(twins))
+    cohorts = list(_cohorts(setup, twins, int(found.cohorts[0])))
     found.seconds += time.perf_counter() - began
 
     def save() -> None:
@@ -65,6 +72,11 @@ def measure_distances(
 
     pacer = Pacer(save)
     try:
+        if setup.replicas:
+            for _ in _on_replicas(setup, cohorts[found.finished[0] :], found):
+                progress = replace(first_progress(setup), rounds=rounds)
+                observer.counted("twins", int(found.finished[0]), len(cohorts))
+                pacer.offer()
         for number in range(found.finished[0], len(cohorts)):
             members, cohort = cohorts[number]
             if progress is None or progress.rounds == rounds:
@@ -76,6 +88,30 @@ def measure_distances(
                 pacer.offer()
     finally:
         save()
+    return found
+
+
+def _on_replicas(
+    setup: Setup, cohorts: Sequence[tuple[Indices, Cohort]], found: Distances
+) -> Iterator[None]:
+    """Yields each time that a whole cohort's results have been written to `found`."""
+    assert setup.replicas
+    began = time.perf_counter() - found.seconds[0]
+    tasks = ((cohort.twins, cohort.first_rounds, cohort.has_control) for _, cohort in cohorts)
+    for (members, _), own in zip(cohorts, setup.replicas.map(_whole_cohort, tasks), strict=True):
+        found.squares[members + 1], found.loss_changes[members] = own.squares[1:], own.loss_changes
+        if not found.finished[0]:  # the first cohort has the control
+            found.squares[0] = own.squares[0]
+        found.seconds[0] = time.perf_counter() - began
+        found.finished += 1
+        yield
+
+
+def _whole_cohort(setup: Setup, task: tuple[Sequence[Twin], Sequence[int], bool]) -> Distances:
+    cohort, rounds = Cohort(setup, *task), setup.experiment.train.rounds
+    found, progress = Distances.blank(len(cohort.twins), rounds), cohort.start()
+    while progress.rounds < rounds:
+        progress = _advanced(cohort, progress, np.arange(len(cohort.twins)), found)
     return found
 
 
@@ -98,11 +134,11 @@ def _advanced(cohort: Cohort, progress: Progress, members: Indices, found: Dista
     return after
 
 
-def _cohorts(setup: Setup, twins: Sequence[Twin]) -> Iterator[tuple[Indices, Cohort]]:
+def _cohorts(setup: Setup, twins: Sequence[Twin], fewest: int) -> Iterator[tuple[Indices, Cohort]]:
     """Each with its twins' places in the list. One whose row is never drawn is in none."""
     first = first_rounds(setup, twins)
     order = np.argsort(first, kind="stable")[: np.sum(first < setup.experiment.train.rounds)]
-    count = max(1, -(-len(order) // cohort_size(setup)))
+    count = max(1, min(fewest, len(order)), -(-len(order) // cohort_size(setup)))
     for number, members in enumerate(np.array_split(order, count)):
         own = [twins[index] for index in members]
         yield members, Cohort(setup, own, first[members].tolist(), has_control=number == 0)
@@ -117,4 +153,4 @@ def _restored(
         found = Distances(**{n: t.numpy() for n, t in checkpoint.load_extra(saved).items()})
         if found.squares.shape == shape:
             return found, checkpoint.load(saved, setup.job.network.example.device)
-    return Distances(np.zeros(shape), np.zeros(count), np.zeros(1), np.zeros(1, np.int64)), None
+    return Distances.blank(count, shape[1], setup.replicas.size if setup.replicas else 1), None

@@ -9,12 +9,13 @@ import torch
 
 from cutlayer.errors import InputError
 from cutlayer.experiment import Experiment
-from cutlayer.stability.distances import Distances, measure_distances, require_room_for
+from cutlayer.stability.distances import Distances, cohort_size, measure_distances, require_room_for
 from cutlayer.stability.gap import held_out_gap
 from cutlayer.stability.statistics import pooled
 from cutlayer.stability.twins import Twin, draw_twins
 from cutlayer.training import Extension, Inputs, Observer, RunFolder, storage
 from cutlayer.training.checkpoint import Progress
+from cutlayer.training.footprint import needs
 from cutlayer.training.setup import Setup
 
 MOST_TWINS = 100_000
@@ -22,6 +23,8 @@ _HOLDOUT, _FEW = 0.1, 10
 
 
 class Measurement(Extension):
+    uses_replicas = True
+
     def __init__(self, twins: int) -> None:
         if not isinstance(twins, int | np.integer) or not 1 <= twins <= MOST_TWINS:
             raise InputError(f"--twins: should be from 1 to {MOST_TWINS:,}, and is {twins!r}.")
@@ -44,6 +47,10 @@ class Measurement(Extension):
                 "Raise data.holdout, or lower data.clients."
             )
         require_room_for(setup, self._count)
+
+    def more_bytes(self, setup: Setup) -> int:
+        copies = 1 + min(self._count, cohort_size(setup))
+        return copies * sum(needs(setup.experiment, setup.method, setup.job).values())
 
     def is_done(self, summary: dict[str, Any]) -> bool:
         return len(summary.get("twins", ())) == self._count

@@ -37,6 +37,8 @@ def draw_twins(federation: Federation, seed: int, count: int) -> list[Twin]:
 def first_rounds(setup: Setup, twins: Sequence[Twin]) -> Indices:
     """The round in which each one's row is first drawn, or the number of rounds if it never is."""
     never, rows = setup.experiment.train.rounds, np.array([twin.row for twin in twins])
+    if setup.method.reads_every_row:
+        return np.zeros(len(twins), np.int64)
     first = np.full(len(twins), never)
     for index in range(never):
         visits = setup.visits(index)

@@ -1,6 +1,7 @@
-"""Many runs from one file, and their comparison."""
+"""Many runs from one file, their tuning and their comparison."""
 
+from cutlayer.sweep.cells import SweepObserver, Work
 from cutlayer.sweep.folder import SweepFolder
-from cutlayer.sweep.runner import SweepObserver, train_sweep
+from cutlayer.sweep.runner import train_sweep
 
-__all__ = ["SweepFolder", "SweepObserver", "train_sweep"]
+__all__ = ["SweepFolder", "SweepObserver", "Work", "train_sweep"]

@@ -1,19 +1,22 @@
 """A sweep's cells as a table, and their means over seeds."""
 
-import csv
-import io
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cutlayer.stability import pooled
+from cutlayer.text import as_csv
 
 SCORES = (
     "test_accuracy",
     "balanced_accuracy",
+    "head_accuracy",
+    "middle_accuracy",
+    "tail_accuracy",
     "auc",
     "test_loss",
     "validation_accuracy",
+    "validation_balanced_accuracy",
     "validation_loss",
     "train_loss",
     "bytes_up",
@@ -21,10 +24,13 @@ SCORES = (
     "seconds",
 )
 COLUMNS = ("status", "rounds", *SCORES, "engine", "error")
-POOLED = ("twins", "gap", "gap_error", "noise_floor")  # what pooling a stability over seeds needs
 
 
-def stability_columns(summary: Mapping[str, Any]) -> dict[str, Any]:
+def columns(summary: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: summary.get(key) for key in COLUMNS} | _stability_columns(summary)
+
+
+def _stability_columns(summary: Mapping[str, Any]) -> dict[str, Any]:
     if "stability" not in summary:
         return {}
     low, high = summary["interval"]
@@ -38,12 +44,12 @@ def stability_columns(summary: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def over_seeds(
-    cells: Sequence[Mapping[str, Any]], measured: Sequence[Mapping[str, Any]]
+    cells: Sequence[Mapping[str, Any]], summaries: Sequence[Mapping[str, Any]]
 ) -> list[dict[str, Any]]:
     """The mean and standard deviation of the finished cells that differ only in their seed."""
     groups: dict[str, list[Mapping[str, Any]]] = {}
-    for cell, own in zip(cells, measured, strict=True):
-        groups.setdefault(repr(_without_seed(cell)), []).append({**cell, **own})
+    for cell, own in zip(cells, summaries, strict=True):
+        groups.setdefault(repr(_without_seed(cell)), []).append({**own, **cell})
     results = []
     for group in groups.values():
         finished = [cell for cell in group if cell["status"] == "complete"]
@@ -65,20 +71,13 @@ def _without_seed(cell: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in cell["settings"].items() if key != "seed"}
 
 
-def to_csv(cells: Sequence[Mapping[str, Any]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    columns = dict.fromkeys(
-        key for cell in cells for key in cell if key not in ("settings", "folder")
-    )
-    writer.writerow([*cells[0]["settings"], *columns, "folder"])
-    for cell in cells:
-        values = [*cell["settings"].values(), *map(cell.get, columns), cell["folder"]]
-        writer.writerow(map(_inert, values))
-    return text.getvalue()
-
-
-def _inert(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+def to_csv(entries: Sequence[Mapping[str, Any]]) -> str:
+    """A row for each. The settings that it holds become columns, and its folder comes last."""
+    rows = []
+    for entry in entries:
+        row: dict[str, Any] = {}
+        for key, value in entry.items():
+            row |= value if isinstance(value, dict) else {key: value}
+        rows.append(row)
+    titles = sorted(dict.fromkeys(key for row in rows for key in row), key="folder".__eq__)
+    return as_csv([titles, *(map(row.get, titles) for row in rows)])

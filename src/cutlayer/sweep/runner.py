@@ -1,20 +1,24 @@
-"""Runs a grid's cells one after another."""
+"""A sweep from start to end: check, tune, train and sum up."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from cutlayer.errors import InputError, RunError
-from cutlayer.experiment import Cell, Experiment, Grid
-from cutlayer.sweep import results
-from cutlayer.sweep.folder import SweepFolder, cell_name
-from cutlayer.training import Extension, Inputs, Observer, RunFolder, check_run, storage, train_run
+from cutlayer.errors import RunError
+from cutlayer.experiment import Cell, Grid
+from cutlayer.pools import LocalPool, Pool
+from cutlayer.sweep import results, tuning
+from cutlayer.sweep.cells import Summary, SweepObserver, Trainer, Work
+from cutlayer.sweep.checks import check_sweep
+from cutlayer.sweep.comparison import compare
+from cutlayer.sweep.folder import SweepFolder
+from cutlayer.sweep.scores import score_of
+from cutlayer.training import Inputs, storage
+from cutlayer.training.machine import demand_of
 from cutlayer.training.summary import versions
-
-
-class SweepObserver(Observer):
-    def entered(self, cell: Cell, index: int, count: int) -> None:
-        """The next run is this cell's."""
 
 
 def train_sweep(
@@ -23,79 +27,78 @@ def train_sweep(
     folder: SweepFolder,
     resume: bool,
     observer: SweepObserver,
-    extension: Extension,
-) -> dict[str, Any]:
-    """Every cell is checked before any trains. One that fails is recorded, and the rest go on."""
+    work: Work,
+    workers: int | None = None,
+    pool: Pool | None = None,
+) -> Summary:
+    """A cell that fails is recorded, and the rest go on. Without a pool, it uses this machine."""
     folder.require_usable(resume)
-    threads = folder.threads() or torch.get_num_threads()
-    runs = [
-        (
-            cell,
-            _with_threads(cell.experiment, threads),
-            RunFolder(folder.path / cell_name(cell.values)),
-        )
-        for cell in grid.cells
-    ]
-    faults: list[str] = []
-    for _, experiment, run in runs:
-        try:
-            check_run(experiment, inputs, run, resume, extension)
-        except InputError as error:
-            faults += error.faults
-    if faults:
-        raise InputError(*faults)
-
-    with storage.owning(folder.path):
+    # Whoever trains the cells, since the number of threads changes their rounding.
+    threads = folder.threads() or max(1, torch.get_num_threads() // len(grid.cells))
+    grid = replace(grid, cells=[_with_threads(cell, threads) for cell in grid.cells])
+    room = check_sweep(grid, inputs, folder, work.extension)
+    with ExitStack() as held:
+        held.enter_context(storage.owning(folder.path))
         folder.require_usable(resume)
-        folder.begin(grid, threads)
-        cells, summaries = [], []
-        for index, (cell, experiment, run) in enumerate(runs):
-            observer.entered(cell, index, len(runs))
-            try:
-                summary = train_run(experiment, inputs, run, resume, observer, extension)
-            except RunError as error:
-                observer.note(str(error))
-                summary = _failure(run, error)
-            scores = {key: summary.get(key) for key in results.COLUMNS}
-            scores |= results.stability_columns(summary)
-            summaries.append({key: summary[key] for key in results.POOLED if key in summary})
-            cells.append({"folder": run.path.name, "settings": cell.values} | scores)
-        return _finish(grid, folder, cells, results.over_seeds(cells, summaries))
+        if not pool and (size := _local_workers(grid, workers, room)) > 1:
+            pool = held.enter_context(LocalPool(size))
+        trainer = Trainer(work, inputs, folder, observer, pool)
+        cells, tried = grid.cells, []
+        if pilots := tuning.pilots(grid):
+            folder.begin(grid, pilots, threads)
+            summaries = trainer.train("tuning", pilots)
+            tried = tuning.trials(grid, pilots, summaries, score_of(grid, summaries))
+            cells = tuning.chosen_cells(grid, tried)
+        folder.begin(grid, cells, threads)
+        summary = _summary(grid, folder, cells, trainer.train("sweep", cells), tried)
+        folder.finish(summary)
+    for note in summary["notes"]:
+        observer.note(note)
+    if summary["status"] == "failed":
+        first = summary["cells"][0]["error"]
+        raise RunError(f"Every cell of the sweep failed. The first: {first}")
+    return summary
 
 
-def _with_threads(experiment: Experiment, threads: int) -> Experiment:
-    return experiment.model_copy(update={"train": experiment.train.with_defaults(threads=threads)})
+def _with_threads(cell: Cell, threads: int) -> Cell:
+    train = cell.experiment.train.with_defaults(threads=threads)
+    return replace(cell, experiment=cell.experiment.model_copy(update={"train": train}))
 
 
-def _failure(run: RunFolder, error: RunError) -> dict[str, Any]:
-    written = run.read_summary()
-    if written and written["status"] != "complete":
-        return written
-    return {"status": "failed", "error": str(error)}
+def _local_workers(grid: Grid, asked: int | None, room: int) -> int:
+    """Unless asked, as many as the cores and the memory allow, and one to a GPU."""
+    demands = [demand_of(cell.experiment.train) for cell in grid.cells]
+    cores = torch.get_num_threads() // max(demand.cores for demand in demands)
+    usual = 1 if any(demand.gpus for demand in demands) else min(cores, room)
+    return min(asked or usual, len(grid.cells))
 
 
-def _finish(
-    grid: Grid, folder: SweepFolder, cells: list[dict[str, Any]], groups: list[dict[str, Any]]
-) -> dict[str, Any]:
-    failed = sum(cell["status"] != "complete" for cell in cells)
+def _summary(
+    grid: Grid,
+    folder: SweepFolder,
+    cells: Sequence[Cell],
+    summaries: Sequence[Summary],
+    tried: Sequence[tuning.Trial],
+) -> Summary:
+    rows: list[dict[str, Any]] = [
+        {"folder": folder.run(cell).path.name, "settings": cell.values} | results.columns(summary)
+        for cell, summary in zip(cells, summaries, strict=True)
+    ]
+    groups = results.over_seeds(rows, summaries)
+    failed = sum(row["status"] != "complete" for row in rows)
     summary = {
         "format": storage.FORMAT,
         "kind": "sweep",
         "versions": versions(),
-        "status": "failed" if failed == len(cells) else "complete",
+        "status": "failed" if failed == len(rows) else "complete",
         "failed_cells": failed,
         "sweep": grid.axes,
+        "notes": tuning.at_an_end(grid, tried),
+        "comparison": compare(grid, rows, score_of(grid, summaries)),
+        "tuning": list(tried),
         "groups": groups,
-        "cells": cells,
+        "cells": rows,
     }
     if len(groups) == 1 and "stability" in groups[0]:  # a sweep over seeds alone has one result
-        summary |= {
-            key: value
-            for key, value in groups[0].items()
-            if key not in ("settings", "runs", "complete")
-        }
-    storage.write_text(folder.results, results.to_csv(cells))
-    storage.write_json(folder.summary, summary)
-    if failed == len(cells):
-        raise RunError(f"Every cell of the sweep failed. The first: {cells[0]['error']}")
+        summary |= tuning.without(groups[0], ("settings", "runs", "complete"))
     return summary

@@ -57,7 +57,7 @@ class Identity:
             settings=setup.experiment.flat(),
             data=_digest(list(federation.clients), tensors),
             model=_digest(shapes, frozen),
-            machine=f"the {setup.choice.name} engine on {network.example.device.type}",
+            machine=machine_of(setup),
         )
 
     def differences(self, now: "Identity") -> Iterator[str]:
@@ -71,6 +71,10 @@ class Identity:
             yield "the data has changed"
         if not changed and self.model != now.model:
             yield "the model's layers or frozen weights have changed"
+
+
+def machine_of(setup: Setup) -> str:
+    return f"the {setup.choice.name} engine on {setup.job.network.example.device.type}"
 
 
 def _portable(setting: Any) -> Any:

@@ -3,15 +3,29 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from cutlayer import draws
+from cutlayer.draws import Indices
 from cutlayer.engines import Scores, score
+from cutlayer.models import Weights
 from cutlayer.training.checkpoint import Progress
 from cutlayer.training.setup import Setup
 
+_MOST_ROWS_A_CLIENT = 2000  # of the test set, where each client has a model of its own to score
+
+
+def own_model(setup: Setup, progress: Progress, client: str) -> Weights:
+    own = setup.method.own_tensors
+    return progress.output | (own(progress.state, client) if own else {})
+
 
 def ask_clients(setup: Setup, role: str, progress: Progress) -> dict[str, Scores]:
-    clients = list(setup.job.federation.clients)
-    return setup.context.engine.query(f"{role} scores", clients, progress.output)
+    """Each on its own rows, and with its own model if it has one."""
+    clients, ask = list(setup.job.federation.clients), setup.context.engine.query
+    if not setup.method.own_tensors:
+        return ask(f"{role} scores", clients, progress.output)
+    return {c: ask(f"{role} scores", [c], own_model(setup, progress, c))[c] for c in clients}
 
 
 def score_test_rows(setup: Setup, progress: Progress) -> Scores:
@@ -39,9 +53,7 @@ def final_scores(setup: Setup, progress: Progress) -> dict[str, Any]:
         name: np.bincount(labels[client.train] if classes else [], minlength=classes)
         for name, client in federation.clients.items()
     }
-    tested = np.bincount(test.labels, minlength=classes)[:classes]
-    hits = np.bincount(test.labels[test.labels == test.predicted], minlength=classes)[:classes]
-    recalls = hits / np.maximum(tested, 1)
+    tested, recalls = _recalls(test, classes)
     trained = np.sum(list(mixes.values()), axis=0)
 
     held_out = ask_clients(setup, "holdout", progress)
@@ -51,17 +63,21 @@ def final_scores(setup: Setup, progress: Progress) -> dict[str, Any]:
         entry = {"name": name, "train_rows": len(federation.clients[name].train)}
         entry |= {"holdout_rows": len(own), "class_counts": mixes[name].tolist()}
         entry |= loss_and_accuracy(own, classes) | {"auc": _auc(own, classes)}
-        if not measured and (known := mixes[name] * (tested > 0)).any():
-            entry["accuracy"] = float(np.average(recalls, weights=known))
+        if not measured and classes and federation.test is not None:
+            scores = _own_test_scores(setup, progress, name) if setup.method.own_tensors else test
+            entry["accuracy"] = _in_class_mix(scores, mixes[name])
         per_client.append(entry)
     return {
         "test_rows": len(test),
         "test_basis": "held-out rows" if federation.test is None else "test set",
         **loss_and_accuracy(test, classes, "test_"),
-        "balanced_accuracy": _mean(recalls[tested > 0]),
+        "balanced_accuracy": _balanced(test, classes),
+        **_by_frequency(trained, tested, recalls),
         "auc": _auc(test, classes),
         "validation_rows": len(validation),
         **loss_and_accuracy(validation, classes, "validation_"),
+        "validation_balanced_accuracy": _balanced(validation, classes),
+        "validation_auc": _auc(validation, classes),
         "per_class": [
             {
                 "class": label,
@@ -73,6 +89,44 @@ def final_scores(setup: Setup, progress: Progress) -> dict[str, Any]:
         ],
         "per_client_basis": "held-out rows" if measured else "test set, in its class mix",
         "per_client": per_client,
+    }
+
+
+def _own_test_scores(setup: Setup, progress: Progress, client: str) -> Scores:
+    test = setup.job.federation.test
+    assert test is not None
+    rows = np.sort(draws.permutation(("test rows",), len(test))[:_MOST_ROWS_A_CLIENT])
+    return score(setup.job, own_model(setup, progress, client), test, rows)
+
+
+def _recalls(scores: Scores, classes: int) -> tuple[Indices, NDArray[np.float64]]:
+    """Each class's rows, and the share of them that the model gets right."""
+    rows = np.bincount(scores.labels, minlength=classes)[:classes]
+    right = scores.labels[scores.labels == scores.predicted]
+    return rows, np.bincount(right, minlength=classes)[:classes] / np.maximum(rows, 1)
+
+
+def _balanced(scores: Scores, classes: int) -> float | None:
+    rows, recalls = _recalls(scores, classes)
+    return _mean(recalls[rows > 0])
+
+
+def _in_class_mix(scores: Scores, mix: Indices) -> float | None:
+    rows, recalls = _recalls(scores, len(mix))
+    known = mix * (rows > 0)
+    return float(np.average(recalls, weights=known)) if known.any() else None
+
+
+def _by_frequency(
+    trained: Indices, tested: Indices, recalls: NDArray[np.float64]
+) -> dict[str, float | None]:
+    """The classes in thirds by their training rows. The middle takes any that are left over."""
+    ranked = [index for index in np.argsort(-trained, kind="stable") if tested[index]]
+    third = max(1, len(ranked) // 3)
+    groups = np.split(np.array(ranked, int), [third, max(third, len(ranked) - third)])
+    return {
+        f"{name}_accuracy": _mean(recalls[group])
+        for name, group in zip(("head", "middle", "tail"), groups, strict=True)
     }
 
 

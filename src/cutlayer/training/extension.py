@@ -13,12 +13,18 @@ from cutlayer.training.setup import Setup
 class Extension:
     """This one does nothing more."""
 
+    uses_replicas = False  # on a cluster, for its own work; or else the run's clients are spread
+
     def adapted(self, experiment: Experiment, inputs: Inputs) -> tuple[Experiment, list[str]]:
         """The experiment as it needs it, and what the user should know about the changes."""
         return experiment, []
 
     def check(self, setup: Setup) -> None:
         """Refuse, before any training, what it could not finish."""
+
+    def more_bytes(self, setup: Setup) -> int:
+        """The memory that it takes beyond the run's own."""
+        return 0
 
     def is_done(self, summary: dict[str, Any]) -> bool:
         """Whether a finished run has its results already."""

@@ -40,7 +40,18 @@ def needs(experiment: Experiment, method: Method, job: Job) -> dict[str, int]:
     fewer = "Lower data.clients, or use a smaller model."
     if job.split:
         fewer = 'Lower train.clients_per_round, cut earlier, or set method.order = "client".'
+    # AFLAM holds every active client's change. By parameter, it also has their old and new
+    # memories, and one for each client ever seen, which saving copies.
+    seen = min(len(sizes), active * train.rounds)
+    weighing = {"aflam-client": active, "aflam-parameter": 2 * (active + seen)}
+    averaged = front if method.shares_server else model
     return {
+        'Lower data.clients, or weigh them with "aflam-client", which remembers one number each.': (
+            weighing.get(method.weighting_under(experiment), 0) * averaged
+        ),
+        "Lower method.features_per_class or method.head_epochs.": method.server_bytes(
+            experiment, job
+        ),
         "Use a smaller model.": model * (_MODEL_COPIES + moments + (train.output != "last")),
         "Lower train.batch_size.": rows * job.network.row_bytes * 3 // 2,
         fewer: (method.parts_held(experiment) - 1) * front * (1 + moments),

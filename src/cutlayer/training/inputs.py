@@ -10,6 +10,7 @@ from cutlayer.errors import InputError, missing_object
 from cutlayer.experiment import IN_MEMORY, DataSettings, Experiment, Fault, ModelSettings
 from cutlayer.methods import method_faults
 from cutlayer.models import build_module, copy_module, model_faults
+from cutlayer.training.luggage import Luggage
 from cutlayer.training.machine import device_faults
 
 
@@ -34,6 +35,7 @@ class Inputs:
             raise InputError(f"model: should be an nn.Module, and is {type(model).__name__}.")
         self._data, self._test, self._model = data, test, model
         self._read: dict[str, Source] = {}
+        self._luggage: Luggage | None = None
 
     @property
     def settings(self) -> dict[str, str]:
@@ -47,11 +49,22 @@ class Inputs:
             self._read[settings.reading] = read_source(settings, self._data, self._test)
         return self._read[settings.reading]
 
+    def packed(self, experiment: Experiment, shares_disk: bool) -> "Inputs":
+        """All that another process needs for this experiment, or one that reads the same files."""
+        packed = Inputs(model=self._model)
+        packed._read = {experiment.data.reading: self.source(experiment.data)}
+        packed._luggage = None if shares_disk else Luggage.of(experiment.model)
+        return packed
+
+    def located(self, settings: ModelSettings) -> ModelSettings:
+        """With the paths that the model's files have on this machine."""
+        return self._luggage.located(settings) if self._luggage else settings
+
     def module(self, settings: ModelSettings, federation: Federation, seed: int) -> nn.Module:
         """A model that nobody else holds."""
         draws.seed_globals((seed, "model"))
         if settings.name != IN_MEMORY:
-            return build_module(settings, federation.rows.shape, federation.outputs)
+            return build_module(self.located(settings), federation.rows.shape, federation.outputs)
         if self._model is None:
             raise missing_object("model.name", "model")
         return copy_module(self._model)

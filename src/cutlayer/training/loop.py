@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from cutlayer.errors import DivergenceError, RunError, describe
+from cutlayer.methods.aggregation import adaptive_weights
 from cutlayer.training.checkpoint import Progress
 from cutlayer.training.evaluation import loss_and_accuracy, score_test_rows
 from cutlayer.training.output import updated_average
@@ -30,10 +31,12 @@ def next_round(setup: Setup, progress: Progress) -> tuple[Progress, dict[str, An
     tally = setup.context.engine.take_tally()
     loss = tally.mean_loss  # before the clock is read, since this waits for a GPU
     if setup.method.traffic:
-        tally.bytes_up, tally.bytes_down = setup.method.traffic(state, setup.context)
+        last = number == train.rounds
+        tally.bytes_up, tally.bytes_down = setup.method.traffic(tally, state, last, setup.context)
+    clients = [visit.client for visit in visits]
     metrics = {
         "round": number,
-        "clients": [visit.client for visit in visits],
+        "clients": clients,
         "seconds": time.perf_counter() - began,
         "train_loss": loss,
         "bytes_up": tally.bytes_up,
@@ -44,6 +47,8 @@ def next_round(setup: Setup, progress: Progress) -> tuple[Progress, dict[str, An
     changed = (t for name, t in state.model.items() if progress.state.model[name].sum().isfinite())
     _require_finite(setup, number, "weights", (float(tensor.sum()) for tensor in changed))
 
+    if weights := adaptive_weights(state, clients):
+        metrics["weights"] = weights
     after = Progress(number, state, updated_average(train, progress.average, state.model, number))
     if number == train.rounds or (train.eval_every and number % train.eval_every == 0):
         scores = score_test_rows(setup, after)

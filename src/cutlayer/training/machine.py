@@ -7,7 +7,8 @@ from contextlib import contextmanager
 import torch
 
 from cutlayer import draws
-from cutlayer.experiment import Fault
+from cutlayer.experiment import Fault, TrainSettings
+from cutlayer.pools import Demand
 
 
 def device_faults(name: str) -> Iterator[Fault]:
@@ -25,6 +26,10 @@ def pick_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     return torch.device(name)
+
+
+def demand_of(train: TrainSettings) -> Demand:
+    return Demand(train.threads or 1, gpus=int(pick_device(train.device).type == "cuda"))
 
 
 @contextmanager

@@ -9,25 +9,28 @@ from safetensors import SafetensorError
 
 from cutlayer.errors import DivergenceError, InputError, RunError, describe
 from cutlayer.experiment import Experiment, to_toml
+from cutlayer.pools import Pool
 from cutlayer.training import checkpoint, storage
-from cutlayer.training.checkpoint import Identity, Progress
+from cutlayer.training.checkpoint import Identity, Progress, machine_of
 from cutlayer.training.evaluation import final_scores
 from cutlayer.training.extension import Extension
 from cutlayer.training.folder import RunFolder
 from cutlayer.training.inputs import Inputs
 from cutlayer.training.loop import first_progress, run_rounds
 from cutlayer.training.machine import repeatable
+from cutlayer.training.models import write_models
 from cutlayer.training.observer import Observer
+from cutlayer.training.replicas import with_clients_spread, with_replicas
 from cutlayer.training.setup import Setup, set_up
 from cutlayer.training.summary import summarise
 
 
 def check_run(
     experiment: Experiment, inputs: Inputs, folder: RunFolder, resume: bool, extension: Extension
-) -> None:
+) -> Setup:
     """Raise what `train_run` would raise before training, and write nothing."""
-    with _prepared(experiment, inputs, folder, resume, extension):
-        pass
+    with _prepared(experiment, inputs, folder, resume, extension) as (setup, _):
+        return setup
 
 
 def train_run(
@@ -37,9 +40,14 @@ def train_run(
     resume: bool,
     observer: Observer,
     extension: Extension,
+    pool: Pool | None = None,
 ) -> dict[str, Any]:
     """Returns the summary. A run that fails writes one too, and then raises `RunError`."""
     with _prepared(experiment, inputs, folder, resume, extension) as (setup, identity):
+        if pool:
+            setup = with_replicas(setup, inputs, pool)
+            setup = setup if extension.uses_replicas else with_clients_spread(setup)
+            identity = replace(identity, machine=machine_of(setup))
         for note in setup.notes:
             observer.note(note)
         with storage.owning(folder.path):
@@ -113,8 +121,7 @@ def _train(
             kept = f"The last good checkpoint is {folder.checkpoint}."
             raise type(error)(f"{error} {kept}") from error.__cause__
 
-    model = setup.job.network.state_dict({name: t[0] for name, t in progress.output.items()})
-    storage.write_tensors(folder.model, model, {"format": "pt"})
+    write_models(setup, progress, folder)
     outcome = {"status": "complete", **final_scores(setup, progress)}
     summary = summarise(setup, folder, outcome)
     try:
@@ -152,6 +159,7 @@ def _title(setup: Setup) -> str:
     shape = "×".join(map(str, federation.rows.shape))
     task = f"{len(federation.classes)} classes" if federation.classes else "regression"
     cut = f", cut after {split.cut}" if split and split.cut else ""
+    cut += f" and {setup.experiment.model.tail or 'the model'}" if split and split.tail else ""
     return (
         f"{setup.context.total_rows:,} training rows of {shape}, {task}, "
         f"{len(federation.clients):,} clients; {setup.experiment.model.name}{cut}; "

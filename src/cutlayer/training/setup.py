@@ -1,6 +1,8 @@
 """All that happens before the first round. Bad input is refused here."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from cutlayer.engines import Choice, Job, choose_engine
 from cutlayer.experiment import Experiment
@@ -9,6 +11,20 @@ from cutlayer.plan import Plan, Visit
 from cutlayer.training.footprint import require_room
 from cutlayer.training.inputs import Inputs
 from cutlayer.training.jobs import job_for, job_notes
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+class Replicas(Protocol):
+    """Other processes, each with a set-up of its own for the same run."""
+
+    @property
+    def size(self) -> int: ...
+
+    def map(
+        self, work: Callable[["Setup", Task], Result], tasks: Iterable[Task]
+    ) -> Iterator[Result]: ...
 
 
 @dataclass(frozen=True)
@@ -20,6 +36,7 @@ class Setup:
     plan: Plan
     context: Context
     notes: tuple[str, ...]
+    replicas: Replicas | None = None
 
     def visits(self, round_index: int) -> list[Visit]:
         return (self.plan.pooled_visits if self.job.pooled else self.plan.visits)(round_index)
@@ -30,15 +47,18 @@ def set_up(experiment: Experiment, inputs: Inputs) -> Setup:
     method = METHODS[experiment.method.name]
     experiment, job = job_for(experiment, inputs, method.placement)
     train, network, federation = experiment.train, job.network, job.federation
+    method.check(job)
     require_room(experiment, method, job)
     choice = choose_engine(train.engine, job)
-    sizes, buffers = federation.sizes, frozenset(network.inventory.buffers)
+    sizes, weighting = federation.sizes, method.weighting_under(experiment)
     return Setup(
         experiment=experiment,
         method=method,
         job=job,
         choice=choice,
         plan=Plan(experiment.seed, train, sizes, pair_rows=network.has_batch_norm),
-        context=Context(experiment, choice.engine, job.optimizer, job.split, sizes, buffers),
+        context=Context(
+            experiment, choice.engine, job.optimizer, network, job.split, sizes, weighting
+        ),
         notes=tuple(job_notes(job, choice)),
     )

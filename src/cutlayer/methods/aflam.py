@@ -1,0 +1,107 @@
+"""AFLAM (Wu et al.): a client weighs more the larger its gradients have lately been.
+
+The paper's own formula was not available to us. `Rule.factors` is our reconstruction, and the only
+place that would have to change.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cutlayer.models import Weights
+
+WEIGHT, _VISITS, _MEMORY = "aflam:weight", "aflam:visits", "aflam:memory:"
+_TINY = 1e-12
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one active client brings. Every tensor has a leading twin axis."""
+
+    change: Weights  # Δ
+    share: float  # c
+    length: float  # Σ η over its steps
+    record: Weights  # what the server remembers of it, and nothing at its first visit
+
+    @property
+    def visits(self) -> int:
+        """n, this one included."""
+        return 1 + (int(self.record[_VISITS][0]) if _VISITS in self.record else 0)
+
+
+@dataclass(frozen=True)
+class Rule:
+    per_parameter: bool
+    decay: float
+    cap: float
+
+    def factors(
+        self, signals: Sequence[Tensor], memories: Sequence[Tensor], updates: Sequence[Update]
+    ) -> Iterator[Tensor]:
+        """Each client's φ/c before rescaling, from its signal: Δ or ‖Δ‖.
+
+        memory ← γ·memory + (1 − γ)·(signal/Σ η)², in place, and r = √(memory/(1 − γⁿ)) + 1e-12.
+        The factor is r over the clients' mean r, clipped to [1/cap, cap].
+        """
+        scales = [(1 - self.decay**update.visits) ** -0.5 for update in updates]
+        active = sum(update.share for update in updates)
+        mean, root = torch.full_like(signals[0], _TINY), torch.empty_like(signals[0])
+        for signal, memory, update, scale in zip(signals, memories, updates, scales, strict=True):
+            gain = (1 - self.decay) / update.length**2
+            memory.mul_(self.decay).addcmul_(signal, signal, value=gain)
+            mean.add_(torch.sqrt(memory, out=root), alpha=scale * update.share / active)
+        inverse = mean.reciprocal_()
+        least = inverse * _TINY
+        for memory, scale in zip(memories, scales, strict=True):
+            ratio = torch.addcmul(least, torch.sqrt(memory, out=root), inverse, value=scale)
+            yield ratio.clamp_(1 / self.cap, self.cap)
+
+    def mean_change(self, updates: Sequence[Update]) -> tuple[Weights, list[Weights]]:
+        """Σ φ·Δ / Σ φ, and the clients' new records."""
+        records: list[Weights] = [{} for _ in updates]
+        changes, masses = {}, []
+        for name, factors in self.factors_by_tensor(updates, records):
+            like = updates[0].change[name]
+            change, total, mass = torch.zeros_like(like), torch.zeros_like(like), []
+            for update, factor in zip(updates, factors, strict=True):
+                change.addcmul_(factor, update.change[name], value=update.share)
+                total.add_(factor, alpha=update.share)
+                mass.append(factor[..., None].sum(tuple(range(1, like.ndim + 1))) * update.share)
+            changes[name] = change.div_(total)
+            masses.append(torch.stack(mass))
+        weights = torch.stack(masses).sum(dim=0)
+        for update, record, weight in zip(updates, records, weights / weights.sum(0), strict=True):
+            record |= {WEIGHT: weight, _VISITS: torch.full(weight.shape, update.visits)}
+        return changes, records
+
+    def factors_by_tensor(
+        self, updates: Sequence[Update], records: Sequence[Weights]
+    ) -> Iterator[tuple[str, Iterable[Tensor]]]:
+        """The clients' factors for each tensor, in its shape. The new memories go to `records`."""
+
+        def factors(name: str, signals: Sequence[Tensor]) -> Iterator[Tensor]:
+            key = _MEMORY + name
+            for update, record, signal in zip(updates, records, signals, strict=True):
+                # In the signal's memory layout, which a checkpoint loses and rounding depends on.
+                fresh, old = torch.empty_like(signal), update.record.get(key)
+                record[key] = fresh.zero_() if old is None else fresh.copy_(old)
+            return self.factors(signals, [record[key] for record in records], updates)
+
+        if self.per_parameter:
+            for name in updates[0].change:
+                yield name, factors(name, [update.change[name] for update in updates])
+            return
+        by_client = list(factors("", [_norm(update.change) for update in updates]))
+        for name, like in updates[0].change.items():
+            yield name, [one.view(-1, *[1] * (like.ndim - 1)).expand_as(like) for one in by_client]
+
+
+def _norm(change: Weights) -> Tensor:
+    """For each twin."""
+    norms = [
+        torch.linalg.vector_norm(tensor[..., None], dim=tuple(range(1, tensor.ndim + 1)))
+        for tensor in change.values()
+    ]
+    return torch.linalg.vector_norm(torch.stack(norms), dim=0)

@@ -1,0 +1,20 @@
+"""FedProx (Li et al. 2020): FedAvg, with each client's loss raised by ½·mu·‖local − w‖²."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from torch import Tensor
+
+from cutlayer.methods.aggregation import aggregate
+from cutlayer.methods.method import Context, State
+from cutlayer.plan import Visit
+
+
+def train_round(state: State, visits: Sequence[Visit], context: Context) -> State:
+    mu = context.experiment.method.mu
+    results = context.engine.visit(visits, state.model, partial(_pulled, mu) if mu else None)
+    return aggregate(state, results, visits, context)
+
+
+def _pulled(mu: float, gradient: Tensor, weight: Tensor, start: Tensor) -> Tensor:
+    return gradient.add(weight - start, alpha=mu)
