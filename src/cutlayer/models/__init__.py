@@ -4,6 +4,7 @@ from cutlayer.models.cutting import Split, cut_points, split
 from cutlayer.models.graph import Holding, Noise, Part, Weights, tensors_in, twin_count
 from cutlayer.models.loading import build_module, load_weights, model_faults
 from cutlayer.models.network import Network, check_fit, study
+from cutlayer.models.pretrained import as_exported, text_inputs
 from cutlayer.models.tensors import copy_module
 from cutlayer.models.zoo import with_model_defaults
 
@@ -14,6 +15,7 @@ __all__ = [
     "Part",
     "Split",
     "Weights",
+    "as_exported",
     "build_module",
     "check_fit",
     "copy_module",
@@ -23,6 +25,7 @@ __all__ = [
     "split",
     "study",
     "tensors_in",
+    "text_inputs",
     "twin_count",
     "with_model_defaults",
 ]

@@ -105,13 +105,13 @@ def trace_symbolically(
             sealed = sealed | {path: failure.reason}
 
 
-def export(module: nn.Module, example: Tensor) -> fx.GraphModule:
-    """Takes seconds, but follows code that branches on shapes."""
+def export(module: nn.Module, example: Tensor, free_axes: int) -> fx.GraphModule:
+    """Takes seconds, but follows code that branches on shapes. The first axes take any size."""
     root = Root(copy_module(module, share_parameters=True))
     generators = draws.python_globals_state()
     with _quiet():
-        any_batch = ({0: torch.export.Dim.DYNAMIC},)
-        program = torch.export.export(root, (example.clone(),), dynamic_shapes=any_batch)
+        free = (dict.fromkeys(range(free_axes), torch.export.Dim.DYNAMIC),)
+        program = torch.export.export(root, (example.clone(),), dynamic_shapes=free)
         captured = program.module(check_guards=False)
     if draws.python_globals_state() != generators:
         raise ValueError("it draws random numbers outside torch, which tracing would freeze")

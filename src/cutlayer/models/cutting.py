@@ -40,6 +40,11 @@ def cut_points(network: Network, tail: str | None = None) -> list[str]:
     return [path for path in divisions(network, tail) if path != WHOLE]
 
 
+def offered_cuts(network: Network, tail: str | None = None) -> list[str]:
+    """Those worth listing: of a pretrained model, only the ends of its blocks."""
+    return [cut for cut in cut_points(network, tail) if cut in (network.blocks or [cut])]
+
+
 def divisions(network: Network, tail: str | None = None) -> dict[str, Division]:
     """By cut, for each one that works."""
     whole = network.trace.whole
@@ -86,19 +91,21 @@ def _checked_division(network: Network, cut: str | None, tail: str | None) -> tu
         raise _refusal(network, cut, tail, reason)
     division = divide(network.trace.whole, ends[cut], None if tail is None else ends[tail])
     if division.shared_weights:
-        raise _refusal(
-            network,
-            cut,
-            tail,
-            f"both the client and the server would train {', '.join(division.shared_weights[:4])}. "
-            "Freeze it with requires_grad_(False), untie it, or set model.cut and model.tail so "
-            "that all its uses are on one side",
-        )
+        raise _refusal(network, cut, tail, _why_shared(network, division))
     return cut, division
 
 
+def _blocks(network: Network) -> list[str]:
+    return [path for path in module_ends(network.trace.whole) if path in network.blocks]
+
+
 def _default_cut(network: Network, tail: str | None) -> str:
-    """Just before the second layer, or else the earliest place where only activations cross."""
+    """After a pretrained model's first block.
+
+    Otherwise just before the second layer, or else the earliest place where only activations cross.
+    """
+    if blocks := _blocks(network):
+        return blocks[0]
     working = divisions(network, tail)
     if set(working) <= {WHOLE} and WHOLE in network.trace.sealed:
         raise _refusal(network, None, tail, _why_sealed(network, WHOLE))
@@ -129,6 +136,20 @@ def _why_missing(network: Network, cut: str) -> str:
     return "its forward pass computes nothing in that submodule"
 
 
+def _why_shared(network: Network, division: Division) -> str:
+    ways_out = (
+        "Freeze it with requires_grad_(False), untie it, or set model.cut and model.tail so that "
+        "all its uses are on one side"
+    )
+    if blocks := _blocks(network):
+        ways_out = (
+            f'Set model.lora, which freezes it, or model.tail = "{blocks[-1]}", which keeps both '
+            "its uses on the client"
+        )
+    shared = ", ".join(division.shared_weights[:4])
+    return f"both the client and the server would train {shared}. {ways_out}"
+
+
 def _why_sealed(network: Network, path: str) -> str:
     return (
         f"the forward pass of {repr(path) if path else 'the model itself'} cannot be traced "
@@ -145,7 +166,7 @@ def _refusal(network: Network, cut: str | None, tail: str | None, reason: str) -
 
 
 def _options(network: Network, tail: str | None) -> str:
-    if working := cut_points(network, tail):
+    if working := offered_cuts(network, tail):
         return f"These cuts work: {', '.join(working)}."
     return 'No cut works, but method.name = "fedavg" needs none.'
 

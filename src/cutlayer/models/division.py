@@ -48,9 +48,7 @@ def divide(whole: Part, front_end: fx.Node, back_end: fx.Node | None = None) -> 
     output = graph.output_node()
     stages = {x: _FRONT}
     raw = {x}  # what no layer has touched still gives the rows away
-    for node in graph.nodes:
-        if node.op in ("placeholder", "output", "get_attr") or "weight" in node.meta:
-            continue
+    for node in filter(computes, graph.nodes):
         inputs = node.all_input_nodes
         stages[node] = (node > front_end) + (back_end is not None and node > back_end)
         masks = _masks_padding(node, raw)
@@ -75,6 +73,11 @@ def divide(whole: Part, front_end: fx.Node, back_end: fx.Node | None = None) -> 
         returned=output.all_input_nodes if back_end is None else needed(back, _TAIL),
         sends_input=not raw.isdisjoint(sent),
     )
+
+
+def computes(node: fx.Node) -> bool:
+    """Rather than being an input, the output or a stored tensor."""
+    return node.op not in ("placeholder", "output", "get_attr") and "weight" not in node.meta
 
 
 def weights_used(nodes: Iterable[fx.Node]) -> set[str]:

@@ -16,16 +16,22 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from cutlayer import memory
 from cutlayer.errors import InputError, describe, unknown_choice
 from cutlayer.experiment import IN_MEMORY, Fault, ModelSettings
+from cutlayer.models.pretrained import build_pretrained, is_pretrained, pretrained_faults
 from cutlayer.models.tensors import canonical_names
 from cutlayer.models.zoo import ZOO, Shape
 
 
 def model_faults(model: ModelSettings) -> Iterator[Fault]:
     """What can be seen to be wrong without building anything."""
-    if model.name not in (None, IN_MEMORY, *ZOO):
+    if is_pretrained(model.name):
+        yield from pretrained_faults(model)
+    elif model.name not in (None, IN_MEMORY, *ZOO):
         file = str(model.name).rpartition(":")[0]
         if not file.endswith(".py"):
-            own = ' Or name a function of your own, as in "models.py:build".'
+            own = (
+                ' Or name a function of your own, as in "models.py:build", a model on the hub, as '
+                'in "hf:distilbert/distilgpt2", or its folder, as in "./bert".'
+            )
             yield Fault(("model.name",), unknown_choice("model.name", model.name, ZOO) + own)
         elif not Path(file).is_file():
             yield Fault(("model.name",), f"model.name: there is no file {file}.")
@@ -36,6 +42,8 @@ def model_faults(model: ModelSettings) -> Iterator[Fault]:
 def build_module(settings: ModelSettings, shape: Shape, outputs: int) -> nn.Module:
     """A new model. Its starting weights come from the global generator."""
     name = str(settings.name)
+    if is_pretrained(name):
+        return build_pretrained(settings, shape, outputs)
     file, _, function = name.rpartition(":")
     try:
         with _within_memory():

@@ -23,6 +23,8 @@ class Network:
     example: Tensor
     output_shape: tuple[int, ...]
     row_bytes: int  # the memory that a training step takes for each row
+    ragged: bool  # the width of a batch varies, as with texts
+    blocks: frozenset[str] = frozenset()  # if any, the cuts to offer among too many to list
 
     @property
     def has_batch_norm(self) -> bool:
@@ -69,7 +71,7 @@ def check_fit(module: nn.Module, example: Tensor) -> None:
         )
 
 
-def study(module: nn.Module, example: Tensor) -> Network:
+def study(module: nn.Module, example: Tensor, ragged: bool = False) -> Network:
     """Try and trace the module, which the network then owns, on a batch of three rows."""
     module.train()
     check_fit(copy_module(module, share_parameters=True), example)
@@ -84,7 +86,7 @@ def study(module: nn.Module, example: Tensor) -> Network:
     except Exception as error:
         raise InputError(f"A trial training step on the model gave {describe(error)}") from error
 
-    tracing = Tracing(module, inventory, [example, example[:2]])
+    tracing = Tracing(module, inventory, example, ragged)
     trace = tracing.best()
     random = any(node.meta.get("draws") for node in trace.whole.code.graph.nodes)
     evaluator = Sealed(copy_module(module, share_parameters=True))
@@ -99,6 +101,7 @@ def study(module: nn.Module, example: Tensor) -> Network:
         example=example,
         output_shape=tuple(output.shape[1:]),
         row_bytes=max(larger - smaller, 0) + example[0].nbytes + output[0].nbytes,
+        ragged=ragged,
     )
 
 

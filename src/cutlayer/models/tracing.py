@@ -21,11 +21,20 @@ class Trace:
 
 
 class Tracing:
-    def __init__(self, module: nn.Module, inventory: Inventory, examples: list[Tensor]) -> None:
-        self._module, self._inventory, self._examples = module, inventory, examples
+    def __init__(
+        self, module: nn.Module, inventory: Inventory, example: Tensor, ragged: bool
+    ) -> None:
+        self._module, self._inventory, self._ragged = module, inventory, ragged
+        smaller = example[:2, : example.shape[1] // 2 + 1] if ragged else example[:2]
+        self._examples = [example, smaller.contiguous()]
 
     def best(self) -> Trace:
         """Symbolic tracing where it suffices, and `torch.export` where that shows more."""
+        if self._ragged:  # a transformer's masks always defeat symbolic tracing
+            try:
+                return self._exported()
+            except Exception as error:
+                return self.untraced(describe(error))
         try:
             symbolic = self._checked(*capture.trace_symbolically(self._module, {}))
         except Exception as error:
@@ -33,12 +42,15 @@ class Tracing:
         if not any(self._hides_cuts(path) for path in symbolic.sealed):
             return symbolic
         with suppress(Exception):
-            return self._checked(capture.export(self._module, self._examples[0]), {})
+            return self._exported()
         return symbolic
 
     def untraced(self, reason: str = "") -> Trace:
         captured, sealed = capture.trace_symbolically(self._module, {"": reason})
         return self._finished(as_function(captured, self._module, self._inventory), sealed)
+
+    def _exported(self) -> Trace:
+        return self._checked(capture.export(self._module, self._examples[0], 1 + self._ragged), {})
 
     def _hides_cuts(self, path: str) -> bool:
         sealed = self._module.get_submodule(path)

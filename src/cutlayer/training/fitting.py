@@ -1,6 +1,7 @@
 """Bringing a model and the data together, or saying why they do not fit."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cutlayer.data import Federation, Rows
+from cutlayer.engines.losses import are_tokens
 from cutlayer.errors import InputError, describe
 from cutlayer.experiment import Experiment, ModelSettings
 from cutlayer.models import (
@@ -15,10 +17,12 @@ from cutlayer.models import (
     check_fit,
     copy_module,
     load_weights,
+    pretrained,
     study,
     with_model_defaults,
 )
 from cutlayer.training.inputs import Inputs
+from cutlayer.training.texts import TokenRows
 
 
 def fit(
@@ -38,7 +42,9 @@ def fit(
             continue
         if settings.weights:
             load_weights(module, Path(settings.weights))
-        network = study(module, example)
+        network = study(module, example, ragged=isinstance(reading.rows, TokenRows))
+        if pretrained.is_pretrained(settings.name):
+            network = replace(network, blocks=pretrained.blocks_of(module))
         if experiment.train.batch_size == 1:
             _check_single_rows(network)
         return settings, network, _match_outputs(network, reading)
@@ -51,6 +57,8 @@ def _example(rows: Rows) -> Tensor:
     if rows.dtype == torch.int64:
         row_size = rows.x[0].numel()
         indices[1:] = int(rows.x.argmin()) // row_size, int(rows.x.argmax()) // row_size
+    if isinstance(rows, TokenRows):  # the longest text decides the memory
+        indices[0] = int((rows.x != pretrained.PADDING).sum(dim=1).argmax())
     return rows.take(indices)[0]
 
 
@@ -67,6 +75,8 @@ def _check_single_rows(network: Network) -> None:
 def _match_outputs(network: Network, federation: Federation) -> Federation:
     shape, classes = network.output_shape, federation.classes
     outputs = math.prod(shape)
+    if are_tokens(federation.rows.y):
+        return federation
     if not classes:
         if outputs == federation.outputs:
             return federation

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 import torch
 
-from cutlayer.data import Federation, federate
+from cutlayer.data import Federation, Source, federate
 from cutlayer.engines import Choice, Job, Optimizer
 from cutlayer.errors import InputError
 from cutlayer.experiment import Experiment, TrainSettings
 from cutlayer.methods import Placement
-from cutlayer.models import split
+from cutlayer.models import pretrained, split
+from cutlayer.training import texts
 from cutlayer.training.fitting import fit
 from cutlayer.training.inputs import Inputs
 from cutlayer.training.machine import pick_device
@@ -17,8 +18,8 @@ from cutlayer.training.machine import pick_device
 
 def job_for(experiment: Experiment, inputs: Inputs, placement: Placement) -> tuple[Experiment, Job]:
     """The experiment comes back with its defaults filled in."""
-    source = inputs.source(experiment.data)
-    federation = federate(source, experiment).to(pick_device(experiment.train.device))
+    experiment, federation = _federation(experiment, inputs.source(experiment.data))
+    federation = federation.to(pick_device(experiment.train.device))
     train = _with_defaults(experiment.train, federation)
     model, network, federation = fit(experiment, federation, inputs)
     halves = split(network, model.cut, model.tail) if placement is Placement.SPLIT else None
@@ -28,6 +29,15 @@ def job_for(experiment: Experiment, inputs: Inputs, placement: Placement) -> tup
     pooled = placement is Placement.POOLED
     job = Job(network, halves, federation, Optimizer.of(train), train.loss, pooled)
     return experiment.model_copy(update=resolved), job
+
+
+def _federation(experiment: Experiment, source: Source) -> tuple[Experiment, Federation]:
+    experiment = texts.with_task(experiment, source)
+    if not (source.train.is_text and pretrained.is_pretrained(experiment.model.name)):
+        return experiment, federate(source, experiment)
+    source, model = texts.tokenised(source, experiment.model)
+    federation = texts.with_token_rows(federate(source, experiment))
+    return experiment.model_copy(update={"model": model}), federation
 
 
 def _with_defaults(train: TrainSettings, federation: Federation) -> TrainSettings:

@@ -13,6 +13,7 @@ from cutlayer.engines.batched.check import run_alone
 from cutlayer.engines.batched.chunks import chunked, largest_batch
 from cutlayer.engines.batched.graph_trainer import GraphTrainer
 from cutlayer.engines.batched.native.selection import is_small, native_trainer
+from cutlayer.engines.batched.program import NotStackableError
 from cutlayer.engines.batched.workers import in_parallel
 from cutlayer.engines.interface import Correction, Start, Trained, starting_weights
 from cutlayer.engines.job import Job
@@ -32,6 +33,8 @@ _CHUNK_BYTES = {"cpu": 16_000_000, "cuda": 500_000_000, "native": 2_000_000}
 class BatchedEngine(Simulation):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
+        if job.network.ragged:
+            raise NotStackableError("its batches of text differ in length")
         start = job.network.start()
         self._device = job.network.example.device.type
         self._model_bytes = size_of(start)

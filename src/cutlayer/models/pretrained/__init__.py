@@ -1,0 +1,21 @@
+"""Models in the format of Hugging Face's transformers, which is imported only when one is used."""
+
+from cutlayer.models.pretrained.building import blocks_of, build_pretrained
+from cutlayer.models.pretrained.exporting import as_exported, export, export_adapter
+from cutlayer.models.pretrained.folders import EXPORTED, is_pretrained, pretrained_faults
+from cutlayer.models.pretrained.tokens import PADDING, Tokeniser, text_inputs, trimmed
+
+__all__ = [
+    "EXPORTED",
+    "PADDING",
+    "Tokeniser",
+    "as_exported",
+    "blocks_of",
+    "build_pretrained",
+    "export",
+    "export_adapter",
+    "is_pretrained",
+    "pretrained_faults",
+    "text_inputs",
+    "trimmed",
+]

@@ -1,0 +1,134 @@
+"""A pretrained model with the head that the task needs, and with LoRA if it is asked for."""
+
+import copy
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from cutlayer import memory
+from cutlayer.errors import InputError, describe
+from cutlayer.experiment import ModelSettings
+from cutlayer.models.pretrained.feeding import ImageFeed, TextFeed, attach
+from cutlayer.models.pretrained.folders import model_folder, reading
+from cutlayer.models.pretrained.tokens import Tokeniser
+from cutlayer.models.zoo import Shape
+
+_CLASSES = {
+    "text-classification": "AutoModelForSequenceClassification",
+    "language-model": "AutoModelForCausalLM",
+    "image-classification": "AutoModelForImageClassification",
+}
+
+
+def build_pretrained(settings: ModelSettings, shape: Shape, outputs: int) -> nn.Module:
+    name = str(settings.name)
+    folder = model_folder(name)
+    with reading(name):
+        import transformers
+
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config._attn_implementation = None  # a stored one may name code to fetch
+        config.use_cache, config.return_dict = False, True
+        feed: TextFeed | ImageFeed
+        if settings.task == "image-classification":
+            feed = ImageFeed.of(folder, config, shape)
+        else:
+            feed = TextFeed(Tokeniser(name).own.pad_token_id)
+            config.pad_token_id = feed.pad_token
+        if settings.task != "language-model":
+            config.num_labels, config.problem_type = outputs, None
+        model, new = _loaded(settings, folder, config)
+    attach(model, feed)
+    if settings.task == "language-model":
+        _require_causal(model, name)
+    if settings.lora:
+        _add_lora(model, settings, new)
+    return model
+
+
+def blocks_of(model: nn.Module) -> frozenset[str]:
+    """The numbered submodules that hold several layers."""
+
+    def layers(block: nn.Module) -> int:
+        return sum(p.ndim > 1 and "lora_" not in name for name, p in block.named_parameters())
+
+    numbered = ((name, part) for name, part in model.named_modules() if re.search(r"\.\d+$", name))
+    return frozenset(name for name, part in numbered if layers(part) > 1)
+
+
+def _loaded(settings: ModelSettings, folder: Path, config: Any) -> tuple[nn.Module, set[str]]:
+    """The model, and the names of the tensors that the folder does not have for it."""
+    import transformers
+
+    kind = getattr(transformers, _CLASSES[str(settings.task)])
+    if type(config) not in kind._model_mapping:
+        raise InputError(
+            f"model.name: transformers has no {settings.task} form of {config.model_type} models. "
+            "Choose another model, or another model.task."
+        )
+    with torch.device("meta"):
+        outline = kind.from_config(copy.deepcopy(config), trust_remote_code=False)
+    size = 4 * sum(parameter.numel() for parameter in outline.parameters())
+    advice = "Use a smaller one." if settings.lora else "Set model.lora, or use a smaller one."
+    memory.require(size * (1 if settings.lora else 3), "Training this model", advice)
+    model, found = kind.from_pretrained(
+        folder,
+        config=config,
+        dtype="auto",
+        use_safetensors=True,
+        trust_remote_code=False,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+    )
+    misfits = (item if isinstance(item, str) else item[0] for item in found["mismatched_keys"])
+    new = {*found["missing_keys"], *misfits}
+    body = f"{model.base_model_prefix}."
+    if lacking := sorted(name for name in new if name.startswith(body) and "pooler" not in name):
+        raise InputError(
+            f"model.name: the weights of {settings.name} do not fit its config.json: "
+            f"{len(lacking)} tensors are missing or have another shape, such as {lacking[0]}."
+        )
+    return model, new
+
+
+def _require_causal(model: nn.Module, name: str) -> None:
+    """transformers also gives encoders this head, and they would read the answer."""
+    with torch.no_grad():
+        one, other = (model(torch.tensor([[1, last]]))[0, 0] for last in (2, 3))
+    if not one.equal(other):
+        raise InputError(
+            f"model.name: {name} sees the tokens that it would have to predict. "
+            'Choose a causal model, such as "hf:distilbert/distilgpt2".'
+        )
+
+
+def _add_lora(model: Any, settings: ModelSettings, new: set[str]) -> None:
+    """Only the adapters then train, with a classifier's head and whatever else is new."""
+    import peft
+
+    names = [name for name, _ in model.named_parameters()]
+    trained = new.intersection(names)
+    if settings.task != "language-model":
+        trained |= {name for name in names if not name.startswith(f"{model.base_model_prefix}.")}
+    config = peft.LoraConfig(
+        r=settings.lora,
+        lora_alpha=settings.lora_alpha,
+        target_modules=settings.lora_targets or "all-linear",
+        exclude_modules="|".join(re.escape(n.rpartition(".")[0]) for n in sorted(trained)) or None,
+    )
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of GPT-2's layout, which it handles
+            peft.inject_adapter_in_model(config, model)
+    except ValueError as error:
+        layers = (name for name, p in model.base_model.named_parameters() if p.ndim > 1)
+        kinds = dict.fromkeys(name.split(".")[-2] for name in layers if "." in name)
+        raise InputError(
+            f"model.lora_targets: peft gave {describe(error):.200} "
+            f"Name layers among {', '.join(kinds)}."
+        ) from error
+    for name in trained:
+        model.get_parameter(name).requires_grad_()

@@ -1,0 +1,83 @@
+"""A trained model as folders that transformers and peft load."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import nn
+
+from cutlayer.experiment import ModelSettings
+from cutlayer.models.graph import Weights
+from cutlayer.models.network import Network
+from cutlayer.models.pretrained.feeding import PROCESSOR_FILE, ImageFeed
+from cutlayer.models.pretrained.folders import EXPORTED, base_name, is_pretrained, quietly
+from cutlayer.models.pretrained.tokens import Tokeniser
+from cutlayer.models.tensors import copy_module
+
+_PEFT_TASKS = {"text-classification": "SEQ_CLS", "language-model": "CAUSAL_LM"}
+
+
+def export(
+    network: Network, weights: Weights, settings: ModelSettings, labels: Sequence[Any], folder: Path
+) -> None:
+    """The whole model, with any LoRA merged in, and with what prepares its inputs."""
+    from peft.tuners.lora import LoraLayer
+
+    model: Any = copy_module(network.module, share_parameters=True)
+    model.load_state_dict(network.state_dict(weights), assign=True)
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, LoraLayer):
+            base = layer.get_base_layer()
+            base.weight = nn.Parameter(base.weight.clone())  # the network shares the original
+            layer.merge()
+            model.set_submodule(name, base)
+    model.config.use_cache = settings.task == "language-model"
+    if labels:
+        model.config.id2label = dict(enumerate(map(str, labels)))
+        model.config.label2id = {label: index for index, label in model.config.id2label.items()}
+    with quietly():
+        model.save_pretrained(folder)
+        if isinstance(model.feed, ImageFeed):
+            (folder / PROCESSOR_FILE).write_text(json.dumps(model.feed.as_processor(), indent=2))
+        else:
+            tokeniser = Tokeniser(str(settings.name)).own
+            if settings.task == "text-classification":
+                tokeniser.model_max_length = settings.max_tokens
+            tokeniser.save_pretrained(folder)
+
+
+def export_adapter(
+    network: Network, weights: Weights, settings: ModelSettings, folder: Path
+) -> None:
+    """Only what LoRA changed: the adapters, and whole any other submodule that trained."""
+    model: Any = network.module
+    state, body = network.state_dict(weights), f"{model.base_model_prefix}."
+    whole = {
+        name.rpartition(".")[0] if name.startswith(body) else name.partition(".")[0]
+        for name in weights
+        if ".lora_" not in name
+    }
+    config = replace(
+        model.peft_config["default"],
+        base_model_name_or_path=base_name(str(settings.name)),
+        task_type=_PEFT_TASKS.get(str(settings.task)),
+        modules_to_save=sorted(whole) or None,
+        inference_mode=True,
+    )
+    config.save_pretrained(folder)
+    tensors = {
+        f"base_model.model.{name.replace('.default', '')}": tensor.detach().cpu().contiguous()
+        for name, tensor in state.items()
+        if ".lora_" in name or any(name.startswith(f"{path}.") for path in whole)
+    }
+    save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def as_exported(settings: ModelSettings, run: Path) -> ModelSettings:
+    """Settings that rebuild a run's model with no need for the hub or the original folder."""
+    if not is_pretrained(settings.name):
+        return settings
+    return settings.model_copy(update={"name": str(run.absolute() / EXPORTED)})
