@@ -3,7 +3,7 @@
 import lzma
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from cutlayer.errors import InputError, describe
 from cutlayer.experiment import DataSettings
 
 DAMAGE = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, lzma.LZMAError)
+Entries = dict[str, zipfile.ZipInfo]
 
 
 def read_archives(paths: Sequence[Path], tests: Sequence[Path], settings: DataSettings) -> Source:
@@ -33,7 +34,7 @@ def read_test_archives(paths: Sequence[Path], origin: str) -> Examples:
 
 def read_npz(path: Path) -> tuple[Examples, Examples | None]:
     """The archive's rows, and its test rows if it has `x_test` and `y_test`."""
-    arrays = _read_arrays(path)
+    arrays = _read_arrays(path, _wanted_entries)
 
     def pair(suffix: str) -> Examples | None:
         if f"x{suffix}" not in arrays or f"y{suffix}" not in arrays:
@@ -46,10 +47,16 @@ def read_npz(path: Path) -> tuple[Examples, Examples | None]:
     return train, pair("_test")
 
 
-def _read_arrays(path: Path) -> dict[str, Array]:
+def read_inputs(path: Path) -> Array:
+    """The archive's `x`, or else its `x_test`, or its only array."""
+    return _read_arrays(path, _input_entry)["x"]
+
+
+def _read_arrays(path: Path, choose: Callable[[Path, Entries], Entries]) -> dict[str, Array]:
     try:
         with zipfile.ZipFile(path) as archive:
-            entries = _wanted_entries(path, archive.infolist())
+            named = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
+            entries = choose(path, named)
             size = sum(entry.file_size for entry in entries.values())
             # Twice, since changing the layout or the type makes a copy.
             memory.require(2 * size, f"Reading {path}", "Use fewer rows, or a smaller type.")
@@ -61,8 +68,15 @@ def _read_arrays(path: Path) -> dict[str, Array]:
         ) from error
 
 
-def _wanted_entries(path: Path, entries: list[zipfile.ZipInfo]) -> dict[str, zipfile.ZipInfo]:
-    named = {entry.filename.removesuffix(".npy"): entry for entry in entries}
+def _input_entry(path: Path, named: Entries) -> Entries:
+    any_case = {name.lower(): entry for name, entry in named.items()} | named
+    for name in ("x", "x_test", *(named if len(named) == 1 else ())):
+        if name in any_case:
+            return {"x": any_case[name]}
+    raise InputError(f"{path} needs an array named x, and has {', '.join(named) or 'none'}.")
+
+
+def _wanted_entries(path: Path, named: Entries) -> Entries:
     any_case = {name.lower(): entry for name, entry in named.items()} | named
     for suffix in ("", "_train"):
         if f"x{suffix}" in any_case and f"y{suffix}" in any_case:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,14 +44,6 @@ class Rows:
             x = torch.from_numpy(self.lazy.read(indices)).reshape(-1, *self.shape)
             x = x.contiguous().to(self.x.device, self.dtype)
         return x.div_(255) if self.x.dtype == torch.uint8 else x, self.y.index_select(0, index)
-
-    def example(self) -> Tensor:
-        """Three rows. Of token ids they hold the extremes, which an embedding must cover."""
-        indices = np.arange(3) % len(self)
-        if self.dtype == torch.int64 and self.in_memory:
-            row_size = self.x[0].numel()
-            indices[1:] = int(self.x.argmin()) // row_size, int(self.x.argmax()) // row_size
-        return self.take(indices)[0]
 
     def to(self, device: torch.device) -> Self:
         return replace(self, x=self.x.to(device), y=self.y.to(device))

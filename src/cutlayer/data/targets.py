@@ -57,3 +57,12 @@ def _labels(examples: Examples) -> Array:
             'To predict a number, set train.loss = "mse".'
         )
     return y.astype(np.int64)
+
+
+def probabilities(outputs: Array, loss: str) -> Array:
+    """(row, class). Under "mse" the outputs estimate them already, and need only trimming."""
+    if loss == "mse":
+        weights = outputs.clip(1e-12, None)
+    else:
+        weights = np.exp(outputs - outputs.max(axis=1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=1, keepdims=True))

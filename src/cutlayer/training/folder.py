@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from cutlayer.data import Federation
+from cutlayer.data.unlabelled import Recipe
 from cutlayer.errors import InputError, describe
 from cutlayer.training import storage
 
@@ -38,6 +39,7 @@ class RunFolder:
         self.path = path
         self.experiment = path / "experiment.toml"
         self.partition = path / "partition.json"
+        self.encoding = path / "encoding.json"
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.model = path / "model.safetensors"
@@ -64,6 +66,20 @@ class RunFolder:
             for name, c in federation.clients.items()
         ]
         storage.write_json(self.partition, {"clients": clients}, indent=None)
+
+    def write_recipe(self, federation: Federation) -> None:
+        if federation.form:
+            recipe = Recipe(form=federation.form, encoding=federation.encoding)
+            storage.write_json(self.encoding, {"format": storage.FORMAT} | recipe.model_dump())
+
+    def read_recipe(self) -> Recipe | None:
+        """None unless the run was on tables or texts."""
+        if not self.encoding.exists():
+            return None
+        content = storage.read_json(self.encoding)
+        del content["format"]
+        with _reading(self.encoding):
+            return Recipe.model_validate(content)
 
     def read_summary(self) -> dict[str, Any] | None:
         return storage.read_json(self.summary) if self.summary.exists() else None

@@ -10,7 +10,7 @@ import polars as pl
 from cutlayer import memory
 from cutlayer.data.tables.delimited import read_delimited
 from cutlayer.data.tables.grid import Grid, full_grid, require_size
-from cutlayer.data.tables.layout import distinct_names, laid_out, without_blank_rows
+from cutlayer.data.tables.layout import distinct_names, laid_out
 from cutlayer.data.text_files import MAX_FILE_BYTES, read_text, require_readable
 from cutlayer.errors import InputError, describe
 from cutlayer.experiment import DataSettings
@@ -53,7 +53,9 @@ def frame_grid(path: Path, frame: pl.DataFrame) -> Grid:
         for column in frame
         if column.name not in left_out
     ]
-    grid = without_blank_rows(full_grid(path, pl.DataFrame(columns)))
+    if not columns or frame.is_empty():
+        raise InputError(f"{path} is empty.")
+    grid = full_grid(path, pl.DataFrame(columns))
     grid.cells.columns = distinct_names([column.name.strip() for column in columns])
     if left_out:
         grid = grid.noting(f"left out {', '.join(left_out)}, which are not numbers or text.")

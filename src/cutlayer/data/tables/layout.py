@@ -17,7 +17,7 @@ _SAMPLE_ROWS, _MOST_TITLE_ROWS = 200, 50
 
 def laid_out(grid: Grid, header: bool | None, known: Collection[str]) -> Grid:
     """The data rows alone. Without a header, columns are named "0", "1" and so on."""
-    grid = without_blank_rows(grid)
+    grid = _without_blank_rows(grid)
     filled = _filled(grid)
     width = max(Counter(grid.widths[:_SAMPLE_ROWS].tolist()).items(), key=lambda w: w[::-1])[0]
     usual = int(np.quantile(filled[grid.widths >= width][:_SAMPLE_ROWS], 0.9, method="higher"))
@@ -38,7 +38,7 @@ def laid_out(grid: Grid, header: bool | None, known: Collection[str]) -> Grid:
     return _named(grid) if header else grid
 
 
-def without_blank_rows(grid: Grid) -> Grid:
+def _without_blank_rows(grid: Grid) -> Grid:
     if not grid.cells.width or not (filled := _filled(grid) > 0).any():
         raise InputError(f"{grid.path} is empty.")
     return grid.where(filled)

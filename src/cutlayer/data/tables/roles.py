@@ -47,12 +47,14 @@ def common_columns(grids: Sequence[Grid], settings: DataSettings) -> list[str]:
 def renamed(grid: Grid, columns: Sequence[str]) -> Grid:
     """With the columns spelt as these are. A file with no header has them in this order."""
     cells, spellings = grid.cells.clone(), {fold(name): name for name in columns}
-    if grid.named:
+    # Columns that were never named can only be matched by position.
+    by_position = all(map(str.isdecimal, columns)) and not spellings.keys() & cells.columns
+    if grid.named and not by_position:
         cells.columns = [spellings.get(fold(name), name) for name in cells.columns]
     elif cells.width == len(columns):
         cells.columns = list(columns)
     else:
-        cause = f"has no header and {cells.width} columns, and {len(columns)} are expected"
+        cause = f"has {cells.width} columns, and with no header to go by, it needs {len(columns)}"
         raise grid.fault(0, f"{cause}: {listing(columns)}.")
     return replace(grid, cells=cells)
 

@@ -1,0 +1,187 @@
+"""`predict`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cutlayer import draws
+from cutlayer.api.folders import Location
+from cutlayer.api.result import Result
+from cutlayer.data.source import Array, each
+from cutlayer.data.targets import probabilities
+from cutlayer.data.unlabelled import Recipe, Unlabelled, locate, read_arrays, read_cells
+from cutlayer.errors import InputError, describe
+from cutlayer.experiment import Experiment, load_grid
+from cutlayer.models import copy_module
+from cutlayer.text import as_csv
+from cutlayer.training import RunFolder, storage
+
+_BATCH_VALUES, _BATCH_TEXTS, _ROWS_WRITTEN = 500_000, 32, 10_000
+# These described the training files. New ones are looked at afresh.
+_OF_THE_FILE = {"data.header": None, "data.separator": None, "data.sheet": None}
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What `predict` returns."""
+
+    predicted: Array  # each row's class, or its numbers
+    probabilities: Array | None  # (row, class); none in a regression
+    classes: list[Any]
+    columns: dict[str, list[Any]]  # each row's number or file, and its cells that are no features
+    notes: list[str]
+
+    def csv(self) -> Iterator[str]:
+        """The text of a CSV file, a piece at a time."""
+        values = self.predicted.reshape(len(self.predicted), -1).T
+        titles = [f"prediction_{index}" for index in range(len(values))]
+        own = dict(zip(titles if len(values) > 1 else ["prediction"], values, strict=True))
+        if self.probabilities is not None:
+            titles = [f"probability_{label}" for label in self.classes]
+            own |= dict(zip(titles, self.probabilities.T, strict=True))
+        header = [name + " (input)" * (name in own) for name in self.columns]
+        rows = zip(*self.columns.values(), *own.values(), strict=True)
+        lines = chain([[*header, *own]], rows)
+        while piece := list(islice(lines, _ROWS_WRITTEN)):
+            yield as_csv(piece)
+
+    def save(self, path: Location) -> None:
+        """As a CSV file, which must not exist yet."""
+        path = _unused(path)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with (
+                storage.replacing(path) as draft,
+                draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
+            ):
+                file.writelines(self.csv())
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def predict(
+    run: Location | Result,
+    data: Any,
+    *,
+    model: nn.Module | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    out: Location | None = None,
+) -> Predictions:
+    """Apply a run's model, and its encoding, to new rows.
+
+    Args:
+        run: A run's folder, or its `Result`.
+        data: A path or a glob: tables, texts, .npz files, images or folders of them. Or, as the
+            run's own data was, a data frame, a mapping of columns, a list of texts or an array.
+        model: For a run that was handed its model as an object. It is copied, and never changed.
+        overrides: Settings for reading `data`, such as `data.decimal` or `data.sheet`.
+        out: A new CSV file to write.
+
+    >>> import cutlayer
+    >>> from sklearn.datasets import load_digits
+    >>> run = cutlayer.run({"data.source": "digits", "train.rounds": 10}, report=False)
+    >>> predict(run, load_digits().images[:3] / 16).predicted.tolist()
+    [0, 1, 2]
+    """
+    result = run if isinstance(run, Result) else Result(Path(run).expanduser())
+    weights, folder, summary = result.state_dict(), RunFolder(result.folder), result.summary
+    if out is not None:
+        _unused(out)
+    experiment = (
+        load_grid(folder.experiment, _OF_THE_FILE | dict(overrides or {})).cells[0].experiment
+    )
+    recipe = folder.read_recipe()
+
+    def read(one: Any) -> Unlabelled:
+        if recipe:
+            return read_cells(one, recipe, experiment.data, experiment.train.dtype)
+        return read_arrays(one, tuple(summary["input_shape"]))
+
+    sources = locate(Path(data)) if isinstance(data, str | PathLike) else [data]
+    parts = each(sources, read)
+    module = result.model() if model is None else _loaded(model, weights, experiment)
+    with draws.borrowed_globals(), torch.no_grad():
+        draws.seed_globals(("evaluation",))
+        batches = (batch for part in parts for batch in _batches(part, summary, experiment))
+        outputs = np.concatenate([_output(module, x, experiment) for x in batches])
+    predictions = Predictions(
+        *_meaning(outputs, summary["classes"], recipe, experiment),
+        summary["classes"],
+        _columns(sources, parts),
+        [note for part in parts for note in part.notes],
+    )
+    if out is not None:
+        predictions.save(out)
+    return predictions
+
+
+def _unused(location: Location) -> Path:
+    if (path := Path(location).expanduser()).exists():
+        raise InputError(f"{path} exists already. Give --out the name of a new CSV file.")
+    return path
+
+
+def _loaded(model: nn.Module, weights: dict[str, Tensor], experiment: Experiment) -> nn.Module:
+    module = copy_module(model).to("cpu", getattr(torch, experiment.train.dtype))
+    try:
+        module.load_state_dict(weights)
+    except RuntimeError as error:
+        raise InputError(
+            f"model: is not the run's ({' '.join(str(error).split()):.300})"
+        ) from error
+    return module.eval()
+
+
+def _batches(part: Unlabelled, summary: dict[str, Any], experiment: Experiment) -> Iterator[Tensor]:
+    size = max(1, min(4096, _BATCH_VALUES // int(np.prod(summary["input_shape"]))))
+    for start in range(0, len(part.x), size):
+        if isinstance(part.x, np.ndarray):
+            x = part.x[start : start + size]
+        else:
+            x = np.stack([part.x[row] for row in range(start, min(start + size, len(part.x)))])
+        if scaling := summary["input_scaling"]:
+            x = (x - scaling["mean"]) / scaling["scale"]
+        yield torch.from_numpy(x)
+
+
+def _output(module: nn.Module, x: Tensor, experiment: Experiment) -> Array:
+    """As in training, whole numbers are token ids if the model takes no measurements."""
+    values = x.to(getattr(torch, experiment.train.dtype), copy=True)
+    for reading in (values / 255 if x.dtype == torch.uint8 else values, x):
+        try:
+            return np.asarray(module(reading).reshape(len(x), -1).double())
+        except (RuntimeError, IndexError, ValueError) as error:
+            refusal = describe(error)
+    raise InputError(f"The model does not fit these rows: they gave {refusal}")
+
+
+def _meaning(
+    outputs: Array, classes: list[Any], recipe: Recipe | None, experiment: Experiment
+) -> tuple[Array, Array | None]:
+    if (broken := np.flatnonzero(~np.isfinite(outputs).all(axis=1))).size:
+        raise InputError(f"Row {broken[0]} (counting from 0) is too large for the model to score.")
+    if classes:
+        likeliest = np.array(classes)[outputs.argmax(axis=1)]
+        return likeliest, probabilities(outputs, experiment.train.loss)
+    if recipe and recipe.encoding and (target := recipe.encoding.target):
+        outputs = outputs * target.scale + target.mean
+    return outputs[:, 0] if outputs.shape[1] == 1 else outputs, None
+
+
+def _columns(sources: Sequence[Any], parts: Sequence[Unlabelled]) -> dict[str, list[Any]]:
+    if len(parts) == 1:
+        return parts[0].columns
+    names = dict.fromkeys(["file", *(name for part in parts for name in part.columns)])
+    columns: dict[str, list[Any]] = {name: [] for name in names}
+    for source, part in zip(sources, parts, strict=True):
+        for name, values in columns.items():
+            absent = str(source) if name == "file" else None
+            values += part.columns.get(name) or [absent] * len(part.x)
+    return columns
