@@ -70,6 +70,8 @@ class _Bars(SweepObserver):
         assert self._run is not None
         if metrics.get("test_accuracy") is not None:
             self._status = f", accuracy {metrics['test_accuracy']:.2%}"
+        elif "test_perplexity" in metrics:
+            self._status = f", perplexity {metrics['test_perplexity']:.4g}"
         status = f"loss {metrics['train_loss']:.3g}{self._status}"
         self._bars.update(self._run, completed=metrics["round"], status=status)
         if metrics["round"] == self._rounds or self._is_line_due():

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 
 from cutlayer import draws
 from cutlayer.draws import Indices
+from cutlayer.engines.inference import outputs
 from cutlayer.engines.job import Job
 from cutlayer.engines.link import Link
 from cutlayer.errors import InputError
 from cutlayer.models import Network, Weights
 from cutlayer.plan import Visit
-
-_BATCH_BYTES = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -125,9 +124,6 @@ def _gradients(
 def _features(job: Job, model: Weights, head: Head, rows: Indices) -> Tensor:
     """What the head is given, in evaluation mode."""
     layer, found = job.network.evaluator.module.get_submodule(head.path), []
-    size = max(32, _BATCH_BYTES // job.network.row_bytes)
-    draws.seed_globals(("evaluation",))
-    with layer.register_forward_pre_hook(lambda _, given: found.append(given[0])), torch.no_grad():
-        for first in range(0, len(rows), size):
-            job.network.output(model, job.federation.rows.take(rows[first : first + size])[0])
+    with layer.register_forward_pre_hook(lambda _, given: found.append(given[0])):
+        list(outputs(job.network, model, job.federation.rows, rows))
     return torch.cat(found)

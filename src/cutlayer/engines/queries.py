@@ -9,16 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from cutlayer import draws
 from cutlayer.data import Rows
 from cutlayer.draws import Indices
 from cutlayer.engines.heads import class_gradients
+from cutlayer.engines.inference import outputs
 from cutlayer.engines.job import Job
 from cutlayer.engines.link import Link
 from cutlayer.engines.losses import row_losses
 from cutlayer.models import Weights
-
-_BATCH_BYTES = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -45,13 +43,8 @@ def score(job: Job, weights: Weights, rows: Rows, indices: Indices) -> Scores:
     """The first twin's scores, in evaluation mode."""
     model = {name: tensor[0] for name, tensor in weights.items()}
     scores = Scores(*(np.zeros(len(indices), kind) for kind in (float, np.int64, np.int64, float)))
-    size = max(32, _BATCH_BYTES // job.network.row_bytes)
-    draws.seed_globals(("evaluation",))  # some models draw even when evaluating
-    for start in range(0, len(indices), size):
-        batch = slice(start, start + size)
-        x, y = rows.take(indices[batch])
-        with torch.no_grad():
-            output = job.network.output(model, x).reshape(len(y), -1)
+    for batch, given, y in outputs(job.network, model, rows, indices):
+        output = given.reshape(len(y), -1)
         scores.losses[batch] = row_losses(job.loss, output, y).numpy(force=True)
         if not torch.is_floating_point(y):
             scores.labels[batch] = y.numpy(force=True)

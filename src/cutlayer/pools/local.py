@@ -1,18 +1,22 @@
-"""Worker processes on this machine."""
+"""Worker processes on this machine.
+
+The usual process pools fail every task when one worker crashes, or leave orphans that go on
+writing after their parent is killed. Here a crash costs one task, and no worker outlives its pipe.
+"""
 
 import os
-import signal
+import pickle
+import subprocess
+import sys
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from importlib import import_module
 from queue import SimpleQueue
 from typing import Any, Self
 
-import psutil
+import cloudpickle
 
 from cutlayer.pools.pool import Demand, Host, LostWorkerError, Result, Shared, Task, serve
 
@@ -20,8 +24,6 @@ _SECONDS_TO_SAVE = 10
 
 
 class LocalPool:
-    """Each worker has an executor to itself, so one that crashes takes only its own task along."""
-
     shares_disk = True
 
     def __init__(self, size: int) -> None:
@@ -41,7 +43,11 @@ class LocalPool:
     def _run(self, work: Callable[[Any, Task], Result], token: str, task: Task) -> Result:
         worker = self._idle.get()
         try:
-            return worker.run(work, token, self._payloads[token], task)
+            fetch = partial(bytes, b"" if worker.token == token else self._payloads[token])
+            worker.token = ""
+            result: Result = worker.call(partial(serve, work, token, fetch, task))
+            worker.token = token
+            return result
         finally:
             self._idle.put(worker)
 
@@ -58,61 +64,48 @@ class LocalPool:
 
 class _Worker:
     def __init__(self) -> None:
-        self._busy, self._closing = threading.Lock(), False
+        self.token = ""  # of what it has been sent already
+        self._changing, self._closing = threading.Lock(), False
         self._start()
 
     def _start(self) -> None:
-        from loky import ProcessPoolExecutor
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "cutlayer.pools.worker"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            start_new_session=True,  # this process passes Ctrl-C on, and only once
+        )
 
-        self._executor, self._token = ProcessPoolExecutor(1), ""
-        self._pid = self._executor.submit(_settle_in, os.getpid())
-
-    def run(
-        self, work: Callable[[Any, Task], Result], token: str, payload: bytes, task: Task
-    ) -> Result:
-        from loky import BrokenProcessPool
-
-        fetch = partial(bytes, b"" if token == self._token else payload)
-        with self._busy:
-            try:
-                self._pid.result()
-                if self._closing:
-                    raise KeyboardInterrupt
-                self._token = ""
-                result: Result = self._executor.submit(serve, work, token, fetch, task).result()
-            except BrokenProcessPool as error:
+    def call(self, function: Callable[[], Any]) -> Any:
+        process, message = self._process, cloudpickle.dumps(function)
+        assert process.stdin and process.stdout
+        try:
+            pickle.dump(message, process.stdin)
+            process.stdin.flush()
+            result, error = pickle.load(process.stdout)
+        except (OSError, EOFError, pickle.UnpicklingError) as broken:
+            with self._changing:
                 if not self._closing:
+                    self.close()
                     self._start()
-                raise LostWorkerError(
-                    "Its process crashed, or the system killed it for want of memory."
-                ) from error
-            self._token = token
-            return result
+            raise LostWorkerError(
+                f"Its process ended with status {process.returncode}: it crashed, or the system "
+                "killed it for want of memory."
+            ) from broken
+        if error:
+            raise error
+        return result
 
     def interrupt(self) -> None:
-        """So that a run saves its last whole round."""
-        self._closing = True
-        if self._busy.locked() and self._pid.done() and not self._pid.exception():
-            with suppress(OSError):
-                os.kill(self._pid.result(), signal.SIGTERM)
+        """A run then saves its last whole round."""
+        with self._changing:
+            self._closing = True
+            self._process.terminate()
 
     def close(self) -> None:
-        self._busy.acquire(timeout=_SECONDS_TO_SAVE if self._pid.done() else 0)
-        self._executor.shutdown(kill_workers=True)
-
-
-def _settle_in(parent: int) -> int:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent passes Ctrl-C on, and only once
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    os.dup2(2, 1)  # a user's model may print, and standard output may have to be JSON
-    threading.Thread(target=_end_with, args=(psutil.Process(parent),), daemon=True).start()
-    import_module("cutlayer.api")  # seconds of work, done while the parent checks the cells
-    return os.getpid()
-
-
-def _end_with(parent: psutil.Process) -> None:
-    """An orphan would go on writing, and hold the lock that a resumed sweep needs."""
-    with suppress(psutil.Error):
-        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.2)
-    os._exit(1)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_SAVE)
+        self._process.kill()
+        with suppress(OSError), self._process:  # closes the pipes
+            pass

@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
+import cloudpickle
+
 from cutlayer.errors import InputError, RunError, describe
 
 Host = TypeVar("Host")
@@ -27,8 +29,7 @@ class Shared(Generic[Host]):
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def pickled(self) -> bytes:
-        import cloudpickle  # unlike pickle, it takes classes that a script or a notebook defines
-
+        """Unlike pickle, cloudpickle takes the classes that a script or a notebook defines."""
         try:
             return bytes(cloudpickle.dumps(self.make))
         except Exception as error:

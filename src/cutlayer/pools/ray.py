@@ -14,6 +14,8 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
+import cloudpickle
+
 from cutlayer.errors import InputError, describe, require_extra
 from cutlayer.pools.pool import Demand, Host, LostWorkerError, Result, Shared, Task, serve
 
@@ -110,8 +112,6 @@ def _serve(
 @contextmanager
 def _own_code_by_value() -> Iterator[None]:
     """Modules that are not installed, such as the one with the user's model, travel as code."""
-    import cloudpickle
-
     installed = (sys.prefix, sys.base_prefix, site.getusersitepackages(), *site.getsitepackages())
 
     def is_own(name: str, module: object) -> bool:

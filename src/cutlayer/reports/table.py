@@ -15,6 +15,7 @@ _SCORES = {
     "Balanced (%)": ("balanced_accuracy", 100, ".2f"),
     "AUC": ("auc", 1, ".3f"),
     "Test loss": ("test_loss", 1, ".3g"),
+    "Perplexity": ("test_perplexity", 1, ".4g"),
 }
 _NOTHING = "–"
 _STATUSES = {"estimated": "estimated constants", "refuted": "published, refuted"}
@@ -90,7 +91,9 @@ def results_table(groups: Sequence[Group]) -> list[list[str]]:
 
 
 def _score(records: Sequence[Record], key: str, scale: int, form: str) -> str:
-    values = [record.summary[key] * scale for record in records if record.summary[key] is not None]
+    values = [
+        record.summary[key] * scale for record in records if record.summary.get(key) is not None
+    ]
     if not values:
         return _NOTHING
     if len(values) == 1:

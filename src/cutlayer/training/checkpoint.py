@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from cutlayer.engines import Scores
 from cutlayer.errors import InputError, describe
 from cutlayer.methods import State
 from cutlayer.models import Weights
@@ -27,6 +28,7 @@ class Progress:
     rounds: int  # finished
     state: State
     average: Weights  # of the rounds' models, unless `train.output` is "last"
+    test_scores: Scores | None = None  # of the output, if it has been scored; never saved
 
     @property
     def output(self) -> Weights:

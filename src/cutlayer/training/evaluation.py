@@ -31,6 +31,8 @@ def ask_clients(setup: Setup, role: str, progress: Progress) -> dict[str, Scores
 def score_test_rows(setup: Setup, progress: Progress) -> Scores:
     """On the test set, or else on every client's held-out rows."""
     test = setup.job.federation.test
+    if progress.test_scores is not None:
+        return progress.test_scores
     if test is None:
         return Scores.joined(list(ask_clients(setup, "holdout", progress).values()))
     return score(setup.job, progress.output, test, np.arange(len(test)))

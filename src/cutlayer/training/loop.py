@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from cutlayer.errors import DivergenceError, RunError, describe
@@ -54,6 +55,7 @@ def next_round(setup: Setup, progress: Progress) -> tuple[Progress, dict[str, An
         scores = score_test_rows(setup, after)
         _require_finite(setup, number, "test loss", [scores.losses.sum()])
         metrics |= loss_and_accuracy(scores, len(setup.job.federation.classes), "test_")
+        after = replace(after, test_scores=scores)
     return after, metrics
 
 
