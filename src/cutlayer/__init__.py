@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from cutlayer.api import (
         Result,
         cut_points,
+        cuts,
         demo,
         init,
         measure_bounds,
@@ -24,6 +25,7 @@ __all__ = [
     "Result",
     "RunError",
     "cut_points",
+    "cuts",
     "demo",
     "init",
     "measure_bounds",

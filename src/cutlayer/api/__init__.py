@@ -1,6 +1,6 @@
 """The public functions, which `cutlayer` re-exports."""
 
-from cutlayer.api.cuts import cut_points
+from cutlayer.api.cuts import cut_points, cuts
 from cutlayer.api.measuring import measure_bounds, measure_stability
 from cutlayer.api.reporting import report
 from cutlayer.api.result import Result
@@ -10,6 +10,7 @@ from cutlayer.api.starter import init
 __all__ = [
     "Result",
     "cut_points",
+    "cuts",
     "demo",
     "init",
     "measure_bounds",

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cutlayer import draws
 from cutlayer.errors import InputError, unknown_choice
 from cutlayer.experiment import IN_MEMORY, load_grid
-from cutlayer.models import build_module
+from cutlayer.models import as_exported, build_module
 from cutlayer.reports.records import group, read_records, read_sweep
 from cutlayer.reports.table import results_table, tables
 from cutlayer.sweep import SweepFolder
@@ -25,6 +25,7 @@ class Result:
     def __init__(self, folder: str | PathLike[str]) -> None:
         self.folder = Path(folder)
         self._files = RunFolder(self.folder)
+        vars(self._files).update(exported=self.folder / "transformers")
         summary = self._files.read_summary()
         if summary is None:
             raise InputError(f"{self.folder} holds no finished run: it has no summary.json.")
@@ -79,6 +80,6 @@ class Result:
             )
         shape, outputs = tuple(self.summary["input_shape"]), self.summary["outputs"]
         with draws.borrowed_globals():
-            module = build_module(experiment.model, shape, outputs)
+            module = build_module(as_exported(experiment.model, self.folder), shape, outputs)
         module.to(getattr(torch, experiment.train.dtype)).load_state_dict(weights)
         return module.eval()

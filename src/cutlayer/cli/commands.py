@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import cutlayer
+from cutlayer.cli.cuts import cuts
 from cutlayer.cli.options import (
     File,
     Json,
@@ -121,6 +122,7 @@ app.command("stability", help="Measure stability and the generalisation gap.")(
 app.command("bounds", help="Put the bounds beside the measured values.")(
     _measuring("measure_bounds")
 )
+app.command()(cuts)
 
 
 @app.command()

@@ -45,12 +45,12 @@ def show_result(result: "Result", as_json: bool) -> None:
     for title, table in result.tables().items():
         if title != "Results":
             typer.echo(title)
-        _show_table(table)
+        show_table(table)
     page = result.folder / "report.html"
     typer.echo(f"Report: {page}" if page.exists() else f"Folder: {result.folder}")
 
 
-def _show_table(cells: list[list[str]]) -> None:
+def show_table(cells: list[list[str]]) -> None:
     """A last column of remarks goes below the table, where it has room."""
     from rich import box
     from rich.console import Console

@@ -18,7 +18,7 @@ def outputs(
     network: Network, model: Weights, rows: Rows, indices: Indices
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Each batch's place among the indices, its outputs and its targets."""
-    size = max(32, _BATCH_BYTES // network.row_bytes)
+    size = max(8 if network.ragged else 32, _BATCH_BYTES // network.row_bytes)
     # Pooling is several times faster with the channels last, and kernels pass that layout on.
     kernels = {n: t.to(memory_format=torch.channels_last) for n, t in model.items() if t.ndim == 4}
     draws.seed_globals(("evaluation",))  # some models draw even when evaluating

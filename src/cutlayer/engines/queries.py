@@ -15,18 +15,19 @@ from cutlayer.engines.heads import class_gradients
 from cutlayer.engines.inference import outputs
 from cutlayer.engines.job import Job
 from cutlayer.engines.link import Link
-from cutlayer.engines.losses import row_losses
+from cutlayer.engines.losses import are_tokens, row_losses
 from cutlayer.models import Weights
 
 
 @dataclass(frozen=True)
 class Scores:
-    """A model's results on some rows. The last three are zeros in a regression."""
+    """A model's results on some rows. What does not apply to its task is zeros."""
 
     losses: NDArray[np.float64]
     labels: Indices
     predicted: Indices
     margins: NDArray[np.float64]  # the last class's output minus the first's, for the AUC
+    tokens: Indices  # those that a language model predicted, over which the row's loss is a mean
 
     def __len__(self) -> int:
         return len(self.losses)
@@ -42,11 +43,14 @@ class Scores:
 def score(job: Job, weights: Weights, rows: Rows, indices: Indices) -> Scores:
     """The first twin's scores, in evaluation mode."""
     model = {name: tensor[0] for name, tensor in weights.items()}
-    scores = Scores(*(np.zeros(len(indices), kind) for kind in (float, np.int64, np.int64, float)))
+    kinds = float, np.int64, np.int64, float, np.int64
+    scores = Scores(*(np.zeros(len(indices), kind) for kind in kinds))
     for batch, given, y in outputs(job.network, model, rows, indices):
         output = given.reshape(len(y), -1)
         scores.losses[batch] = row_losses(job.loss, output, y).numpy(force=True)
-        if not torch.is_floating_point(y):
+        if are_tokens(y):
+            scores.tokens[batch] = (y >= 0).sum(dim=1).numpy(force=True)
+        elif not torch.is_floating_point(y):
             scores.labels[batch] = y.numpy(force=True)
             scores.predicted[batch] = output.argmax(dim=1).numpy(force=True)
             scores.margins[batch] = (output[:, -1] - output[:, 0]).numpy(force=True)

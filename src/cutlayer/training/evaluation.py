@@ -1,5 +1,6 @@
 """Scores of a model, overall, by class and by client."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,10 @@ def score_test_rows(setup: Setup, progress: Progress) -> Scores:
 
 
 def loss_and_accuracy(scores: Scores, classes: int, prefix: str = "") -> dict[str, float | None]:
+    if scores.tokens.any():
+        loss = float(np.average(scores.losses, weights=scores.tokens))
+        perplexity = math.exp(min(loss, 700))  # past that it overflows
+        return {f"{prefix}loss": loss, f"{prefix}accuracy": None, f"{prefix}perplexity": perplexity}
     hits = scores.labels == scores.predicted
     return {
         f"{prefix}loss": _mean(scores.losses),

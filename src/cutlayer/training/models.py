@@ -2,6 +2,7 @@
 
 from cutlayer.training import storage
 from cutlayer.training.checkpoint import Progress
+from cutlayer.training.exports import write_exports
 from cutlayer.training.folder import RunFolder
 from cutlayer.training.setup import Setup
 
@@ -10,6 +11,8 @@ def write_models(setup: Setup, progress: Progress, folder: RunFolder) -> None:
     network = setup.job.network
     model = network.state_dict({name: tensor[0] for name, tensor in progress.output.items()})
     storage.write_tensors(folder.model, model, {"format": "pt"})
+    vars(folder).update(exported=folder.path / "transformers", adapter=folder.path / "adapter")
+    write_exports(setup, progress.output, folder)
     if own_tensors := setup.method.own_tensors:
         tensors = {}
         for client in setup.job.federation.clients:

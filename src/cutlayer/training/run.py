@@ -7,6 +7,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from cutlayer.engines.losses import are_tokens
 from cutlayer.errors import DivergenceError, InputError, RunError, describe
 from cutlayer.experiment import Experiment, to_toml
 from cutlayer.pools import Pool
@@ -158,6 +159,7 @@ def _title(setup: Setup) -> str:
     federation, split = setup.job.federation, setup.job.split
     shape = "×".join(map(str, federation.rows.shape))
     task = f"{len(federation.classes)} classes" if federation.classes else "regression"
+    task = setup.experiment.model.task if are_tokens(federation.rows.y) else task
     cut = f", cut after {split.cut}" if split and split.cut else ""
     cut += f" and {setup.experiment.model.tail or 'the model'}" if split and split.tail else ""
     return (
