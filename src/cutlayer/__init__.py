@@ -7,6 +7,7 @@ from cutlayer.errors import CutlayerError, DivergenceError, InputError, RunError
 
 if TYPE_CHECKING:
     from cutlayer.api import (
+        Predictions,
         Result,
         cut_points,
         cuts,
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
         init,
         measure_bounds,
         measure_stability,
+        predict,
         report,
         run,
     )
@@ -22,6 +24,7 @@ __all__ = [
     "CutlayerError",
     "DivergenceError",
     "InputError",
+    "Predictions",
     "Result",
     "RunError",
     "cut_points",
@@ -30,6 +33,7 @@ __all__ = [
     "init",
     "measure_bounds",
     "measure_stability",
+    "predict",
     "report",
     "run",
 ]

@@ -2,12 +2,14 @@
 
 from cutlayer.api.cuts import cut_points, cuts
 from cutlayer.api.measuring import measure_bounds, measure_stability
+from cutlayer.api.predicting import Predictions, predict
 from cutlayer.api.reporting import report
 from cutlayer.api.result import Result
 from cutlayer.api.running import demo, run
 from cutlayer.api.starter import init
 
 __all__ = [
+    "Predictions",
     "Result",
     "cut_points",
     "cuts",
@@ -15,6 +17,7 @@ __all__ = [
     "init",
     "measure_bounds",
     "measure_stability",
+    "predict",
     "report",
     "run",
 ]

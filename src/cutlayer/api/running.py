@@ -13,6 +13,7 @@ from cutlayer.api.options import Options
 from cutlayer.api.progress import watching
 from cutlayer.api.reporting import MOST_CELL_PAGES, draw_cell, draw_in_place
 from cutlayer.api.result import Result
+from cutlayer.consortium import Comparison
 from cutlayer.data import Data
 from cutlayer.experiment import Grid, load_grid
 from cutlayer.pools import ray_pool
@@ -62,7 +63,7 @@ def run(
     True
     """
     options = Options(model, data, test, overrides, out, resume, report, progress, workers, ray)
-    return run_extended(Extension(), experiment, options)
+    return run_extended(Comparison(), experiment, options)
 
 
 def run_extended(extension: Extension, experiment: Experiment, options: Options) -> Result:

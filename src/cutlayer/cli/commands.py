@@ -22,6 +22,7 @@ from cutlayer.cli.options import (
     overrides_of,
 )
 from cutlayer.cli.output import guarded, show_result, show_summary
+from cutlayer.cli.predicting import predict
 
 app = typer.Typer(
     help="Split and federated learning on PyTorch. Start with: cutlayer demo",
@@ -123,6 +124,7 @@ app.command("bounds", help="Put the bounds beside the measured values.")(
     _measuring("measure_bounds")
 )
 app.command()(cuts)
+app.command()(predict)
 
 
 @app.command()

@@ -68,7 +68,7 @@ _OTHER_NAMES = {"learning_rate": "train.lr", "epochs": "train.local_epochs", "pa
 
 def invalid_value(key: str, value: object, found: list[ErrorDetails]) -> str:
     if found[0]["type"] == "missing":
-        return f'{key}: this is required. Name a data set, such as "digits", or an .npz file.'
+        return f'{key}: this is required. Name a data set, such as "digits", or a file.'
     wanted = dict.fromkeys(details["msg"].removeprefix("Input should be ") for details in found)
     if found[0]["type"] == "string_too_short":
         return f"{key}: should not be empty."

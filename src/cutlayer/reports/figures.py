@@ -8,6 +8,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
+from cutlayer.reports.consortium import consortium_plots
 from cutlayer.reports.records import Group, Record, Values
 from cutlayer.reports.skew import skew_plots
 from cutlayer.reports.stability import stability_plots
@@ -20,6 +21,7 @@ MOST_GROUPS = 28  # after that the colours and dashes repeat
 def plots(groups: Sequence[Group]) -> Iterator[Plot]:
     groups = groups[:MOST_GROUPS]
     yield from stability_plots(groups)
+    yield from consortium_plots(groups)
     seeds = any(len(group.scored) > 1 for group in groups)
     band = " Lines are means over seeds, and bands span the lowest to the highest." * seeds
     score = "test_accuracy" if _has(groups, "test_accuracy") else "test_loss"

@@ -105,6 +105,7 @@ def _train(
 
     storage.write_text(folder.experiment, to_toml(setup.experiment))
     folder.write_partition(setup.job.federation)
+    folder.write_recipe(setup.job.federation)
     with folder.metrics_log(progress.rounds) as log:
 
         def record(metrics: dict[str, Any]) -> None:

@@ -44,8 +44,11 @@ class Setup:
 
 def set_up(experiment: Experiment, inputs: Inputs) -> Setup:
     """Call inside `machine.repeatable`."""
+    return setup_for(*job_for(experiment, inputs, METHODS[experiment.method.name].placement))
+
+
+def setup_for(experiment: Experiment, job: Job) -> Setup:
     method = METHODS[experiment.method.name]
-    experiment, job = job_for(experiment, inputs, method.placement)
     train, network, federation = experiment.train, job.network, job.federation
     method.check(job)
     require_room(experiment, method, job)
