@@ -6,10 +6,12 @@ place that would have to change.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from cutlayer.experiment import MethodSettings
 from cutlayer.models import Weights
 
 WEIGHT, _VISITS, _MEMORY = "aflam:weight", "aflam:visits", "aflam:memory:"
@@ -37,6 +39,13 @@ class Rule:
     decay: float
     cap: float
 
+    @classmethod
+    def of(cls, weighting: str, options: MethodSettings) -> Self | None:
+        """None for a weighting that does not adapt."""
+        if not weighting.startswith("aflam"):
+            return None
+        return cls(weighting == "aflam-parameter", options.decay, options.cap)
+
     def factors(
         self, signals: Sequence[Tensor], memories: Sequence[Tensor], updates: Sequence[Update]
     ) -> Iterator[Tensor]:
@@ -47,15 +56,18 @@ class Rule:
         """
         scales = [(1 - self.decay**update.visits) ** -0.5 for update in updates]
         active = sum(update.share for update in updates)
-        mean, root = torch.full_like(signals[0], _TINY), torch.empty_like(signals[0])
+        mean, scratch = torch.full_like(signals[0], _TINY), torch.empty_like(signals[0])
+        one = torch.ones_like(mean)
         for signal, memory, update, scale in zip(signals, memories, updates, scales, strict=True):
             gain = (1 - self.decay) / update.length**2
             memory.mul_(self.decay).addcmul_(signal, signal, value=gain)
-            mean.add_(torch.sqrt(memory, out=root), alpha=scale * update.share / active)
+            # Not `sqrt`, which is ten times slower on a CPU where many values are zero.
+            torch.rsqrt(memory, out=scratch)
+            mean.addcdiv_(one, scratch, value=scale * update.share / active)
         inverse = mean.reciprocal_()
         least = inverse * _TINY
         for memory, scale in zip(memories, scales, strict=True):
-            ratio = torch.addcmul(least, torch.sqrt(memory, out=root), inverse, value=scale)
+            ratio = torch.addcdiv(least, inverse, torch.rsqrt(memory, out=scratch), value=scale)
             yield ratio.clamp_(1 / self.cap, self.cap)
 
     def mean_change(self, updates: Sequence[Update]) -> tuple[Weights, list[Weights]]:

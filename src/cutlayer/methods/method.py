@@ -41,10 +41,7 @@ class Context:
 
     @property
     def adaptive_rule(self) -> Rule | None:
-        options = self.experiment.method
-        if not self.weighting.startswith("aflam"):
-            return None
-        return Rule(self.weighting == "aflam-parameter", options.decay, options.cap)
+        return Rule.of(self.weighting, self.experiment.method)
 
     @cached_property
     def total_rows(self) -> int:

@@ -74,7 +74,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-            start_new_session=True,  # this process passes Ctrl-C on, and only once
+            process_group=0,  # this process passes Ctrl-C on, and only once
         )
 
     def call(self, function: Callable[[], Any]) -> Any:
