@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test bench paper lint format
+.PHONY: demo test bench paper aflam lint format
 
 demo: .venv/.installed
 	$(BIN)/cutlayer demo
@@ -16,6 +16,9 @@ bench: .venv/.installed
 
 paper: .venv/.installed
 	$(BIN)/python -m studies $(ARGS)
+
+aflam: .venv/.installed
+	$(BIN)/python -m studies.aflam $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -5,12 +5,12 @@ import os
 import platform
 from importlib.metadata import version
 
-from benchmarks import engines, scaling, speed, twins
+from benchmarks import engines, scaling, speed, twins, weighting
 from benchmarks.peers import PEERS, PeerError
 from benchmarks.workloads import WORKLOADS
 from cutlayer import CutlayerError
 
-PARTS = ("speed", "engines", "scaling", "twins")
+PARTS = ("speed", "engines", "scaling", "twins", "weighting")
 
 
 def main() -> None:
@@ -38,6 +38,8 @@ def main() -> None:
             scaling.report(options.turns)
         if "twins" in options.parts:
             twins.report()
+        if "weighting" in options.parts:
+            weighting.report(options.turns)
     except (CutlayerError, PeerError) as error:
         raise SystemExit(f"Error: {error}") from error
 

@@ -19,7 +19,7 @@ _HERE = Path(__file__).resolve().parent
 _VENVS = _HERE.parents[1] / ".venv-peers"
 _START_SECONDS = 180
 _ROUND_SECONDS = 30
-_NO_TELEMETRY = {
+NO_TELEMETRY = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -44,7 +44,7 @@ def measure(peer: str, data: Path, model: str, active: int, rounds: int) -> Peer
         raise ValueError(f"unknown peer {peer!r}: choose from {', '.join(PEERS)}")
     if rounds < 1:
         raise ValueError(f"rounds must be at least 1, not {rounds}")
-    command = [*_isolation(), str(_interpreter(peer)), str(_HERE / f"run_{peer}.py")]
+    command = [*isolation(), str(_interpreter(peer)), str(_HERE / f"run_{peer}.py")]
     command += [f"--data={data.resolve()}", f"--model={model}"]
     command += [f"--active={active}", f"--rounds={rounds}"]
     timeout = _START_SECONDS + rounds * _ROUND_SECONDS
@@ -56,12 +56,12 @@ def measure(peer: str, data: Path, model: str, active: int, rounds: int) -> Peer
     return min(results, key=lambda run: statistics.median(run.round_ms[1:] or run.round_ms))
 
 
-def _isolation() -> list[str]:
+def isolation() -> list[str]:
     """Return a command prefix, checked to work here, that leaves a program only loopback.
 
     Ray queries cloud metadata addresses even with its usage statistics off.
     """
-    problem = "peers run only in a network namespace, which needs Linux, unshare and ip"
+    problem = "a network namespace needs Linux, unshare and ip"
     if sys.platform != "linux":
         raise PeerError(problem)
     user = [] if os.geteuid() == 0 else ["--map-root-user"]
@@ -91,7 +91,7 @@ def _trial(peer: str, command: list[str], timeout: float) -> PeerResult:
         output = Path(scratch) / "result.json"
         # A bare environment keeps the caller's thread settings away from the peer, and the
         # peer's logs away from the caller's folders.
-        env = {"PATH": os.environ["PATH"], "HOME": scratch, "TMPDIR": scratch, **_NO_TELEMETRY}
+        env = {"PATH": os.environ["PATH"], "HOME": scratch, "TMPDIR": scratch, **NO_TELEMETRY}
         _call([*command, f"--output={output}"], f"{peer} failed", timeout, env)
         return PeerResult(**json.loads(output.read_text()))
 

@@ -11,6 +11,7 @@ from cutlayer.stability import distances, mean_interval, measurement
 from cutlayer.stability.twins import Twin, draw_twins
 from cutlayer.training import RunFolder
 from tests.helpers import (
+    SMALL_CREFF,
     measure,
     partition_of,
     rows,
@@ -53,11 +54,29 @@ def retrained(settings, model, data, result, twin=None):
 )
 @pytest.mark.parametrize("method", METHODS)
 def test_each_distance_is_that_of_a_full_retraining(method, kind, engine, monkeypatch):
+    check_twins(METHODS[method], kind, engine, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    ("method", "kind"),
+    [
+        ({"method.name": "aflam"}, "compiled"),
+        ({"method.name": "sfl-v2", "method.weighting": "aflam-client"}, "graph"),
+        ({"method.name": "fedprox", "method.mu": 0.5, "method.weighting": "equal"}, "compiled"),
+        ({"method.name": "fedbn"}, "graph"),
+        (SMALL_CREFF | {"method.match_steps": 2, "method.head_epochs": 1}, "compiled"),
+    ],
+)
+def test_so_is_it_where_the_server_remembers_something_of_each_twin(method, kind, monkeypatch):
+    check_twins(method, kind, "batched", monkeypatch)
+
+
+def check_twins(method, kind, engine, monkeypatch):
     monkeypatch.setattr(distances, "cohort_size", lambda setup: 4)
     build, shape, cut = MODELS[kind]
     model, data = seeded(build), sites(shape)
     settings = {"model.cut": cut, "train.clients_per_round": 2, "train.lr": 0.03, "train.rounds": 4}
-    settings |= {"train.engine": engine, "train.threads": 2} | METHODS[method]
+    settings |= {"train.engine": engine, "train.threads": 2} | method
     result = measure(settings, model, data, twins=9)
     base, squares = retrained(settings, model, data, result), []
     for twin in result.summary["twins"]:

@@ -12,7 +12,17 @@ import cutlayer
 from cutlayer import InputError
 from cutlayer.methods import State
 from cutlayer.training import checkpoint
-from tests.helpers import COMMAND, assert_same, seeded, sites, small_cnn, small_mlp, train, untimed
+from tests.helpers import (
+    COMMAND,
+    SMALL_CREFF,
+    assert_same,
+    seeded,
+    sites,
+    small_cnn,
+    small_mlp,
+    train,
+    untimed,
+)
 
 IMAGES = sites((2, 6, 6))
 
@@ -27,6 +37,28 @@ def test_a_run_continued_equals_an_unbroken_one(method, engine):
     resumed = train(settings | {"train.rounds": 5}, small_cnn(), IMAGES, out="run", resume=True)
     assert_same(resumed.state_dict(), unbroken.state_dict(), 0)
     assert untimed(resumed.metrics)[2:] == untimed(unbroken.metrics)[2:]
+
+
+@pytest.mark.parametrize(
+    ("method", "build"),
+    [
+        ({"method.name": "aflam"}, small_mlp),
+        ({"method.name": "aflam-client"}, small_mlp),
+        ({"method.name": "sfl-v2", "method.weighting": "aflam-parameter"}, small_cnn),
+        ({"method.name": "fedprox"}, small_mlp),
+        ({"method.name": "fedbn"}, small_cnn),
+        (SMALL_CREFF, small_cnn),
+    ],
+)
+def test_what_the_server_and_the_clients_remember_is_resumed_too(method, build):
+    settings = method | {"train.dtype": "float32", "train.clients_per_round": 2}
+    data = IMAGES if build is small_cnn else sites()
+    unbroken = train(settings | {"train.rounds": 6}, seeded(build), data)
+    train(settings | {"train.rounds": 3}, seeded(build), data, out="run")
+    resumed = train(settings | {"train.rounds": 6}, build(), data, out="run", resume=True)
+    assert_same(resumed.state_dict("ana"), unbroken.state_dict("ana"), 0)
+    assert_same(resumed.state_dict(), unbroken.state_dict(), 0)
+    assert untimed(resumed.metrics)[3:] == untimed(unbroken.metrics)[3:]
 
 
 SLOW_MODEL = """

@@ -77,7 +77,8 @@ def compare(grid: Grid, cells: Sequence[Mapping[str, Any]], score: Score) -> dic
             own = [value for value in row["by_seed"].values() if value is not None]
             rival = contenders.get(baseline) if name != baseline else None
             rows.append(
-                without(row, ["by_seed"])
+                row
+                | {"by_seed": list(row["by_seed"].items())}
                 | {"runs": len(row["by_seed"]), "complete": len(own)}
                 | {"mean": statistics.fmean(own) if own else None}
                 | {"sd": statistics.stdev(own) if len(own) > 1 else None}

@@ -1,0 +1,104 @@
+"""Run the AFLAM paper's comparison, and print a verdict on each claim. It resumes if stopped."""
+
+import argparse
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import cutlayer
+from cutlayer.sweep.comparison import paired
+from cutlayer.sweep.tables import as_markdown
+
+_FILES = Path(__file__).parents[1] / "examples" / "aflam"
+_NAMES = ("full", "partial", "long_tail")
+_EQUAL = "fedavg, weighting equal"
+_BASELINES = ("fedavg", "fedprox", "fedbn", "creff")
+Rows = dict[str, dict[str, Any]]  # a case's rows of the comparison, by contender
+
+
+def cases(summary: dict[str, Any]) -> dict[tuple[str, str], Rows]:
+    """By data set, and by what else sets the case apart."""
+    found: dict[tuple[str, str], Rows] = {}
+    for row in summary["comparison"]["rows"]:
+        case = row["case"]
+        steps, active = case.get("train.local_steps"), case.get("train.clients_per_round")
+        other = f"K = {steps}" if steps else f"{active} a round"
+        found.setdefault((case["data.source"].upper(), other), {})[row["name"]] = row
+    return found
+
+
+def against(rows: Rows, name: str, rival: str) -> dict[str, Any]:
+    return paired(*(dict(rows[one]["by_seed"]) for one in (name, rival)))
+
+
+def outcome(difference: dict[str, Any]) -> str:
+    if difference["low"] is None:
+        return "tie"
+    return "win" if difference["low"] > 0 else "loss" if difference["high"] < 0 else "tie"
+
+
+def means(found: dict[tuple[str, str], Rows]) -> Iterator[Sequence[str]]:
+    """FedAvg's mean, and the others' differences from it with the reach of their intervals."""
+    yield ["", *(", ".join(case) for case in found)]
+    for name in next(iter(found.values())):
+        cells = []
+        for row in (rows[name] for rows in found.values()):
+            if name == "fedavg":
+                text = f"{100 * row['mean']:.1f}"
+            elif row["high"] is None:
+                text = "–"
+            else:
+                reach = row["high"] - row["difference"]
+                text = f"{100 * row['difference']:+.1f} ± {100 * reach:.1f}".replace("-", "−")
+            cells.append(text + f" ({row['complete']} finished)" * (row["complete"] < row["runs"]))
+        yield [name, *cells]
+
+
+def verdicts(found: dict[tuple[str, str], Rows]) -> Iterator[Sequence[str]]:
+    """Wins, ties and losses over each data set's cases."""
+    rivals = (*_BASELINES, _EQUAL)
+    yield ["", "Data", *rivals]
+    for name in (name for name in next(iter(found.values())) if name.startswith("aflam")):
+        for data in dict.fromkeys(data for data, _ in found):
+            own = [rows for case, rows in found.items() if case[0] == data]
+            counts = [Counter(outcome(against(rows, name, r)) for rows in own) for r in rivals]
+            yield [name, data, *(f"{n['win']}–{n['tie']}–{n['loss']}" for n in counts)]
+
+
+def largest_gains(found: dict[tuple[str, str], Rows]) -> Iterator[str]:
+    for title, rivals in {"FedAvg": _BASELINES[:1], "the best baseline": _BASELINES}.items():
+        gains = []
+        for case, rows in found.items():
+            best = max(rivals, key=lambda rival: rows[rival]["mean"] or 0)
+            ours = (name for name in rows if name.startswith("aflam"))
+            gains += [(against(rows, name, best), name, ", ".join(case)) for name in ours]
+        gain, name, where = max(
+            gains, key=lambda item: (item[0]["low"] and item[0]["difference"]) or 0
+        )
+        points = "{difference:+.2%} ({low:+.2%} to {high:+.2%})".format(**gain)
+        yield f"The largest gain over {title}: {points}, by {name} on {where}.\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m studies.aflam", description=__doc__)
+    parser.add_argument("--files", nargs="+", choices=_NAMES, default=_NAMES)
+    parser.add_argument("--out", type=Path, default=Path("runs/aflam"))
+    parser.add_argument("--ray", metavar="ADDRESS")
+    options = parser.parse_args()
+
+    parts = []
+    for name in options.files:
+        where = {"out": options.out / name, "resume": True, "ray": options.ray}
+        found = cases(cutlayer.run(_FILES / f"{name}.toml", report=False, **where).summary)
+        tables = (as_markdown(list(table(found))) for table in (means, verdicts))
+        parts += [f"## {name}\n", *tables, *largest_gains(found)]
+    (options.out / "verdicts.md").write_text("\n".join(parts), encoding="utf-8")
+    print(*parts, sep="\n")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except cutlayer.CutlayerError as error:
+        raise SystemExit(f"Error: {error}") from error
