@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from cutlayer import draws
 from cutlayer.api.folders import Location
@@ -18,12 +19,12 @@ from cutlayer.data.source import Array, each
 from cutlayer.data.targets import probabilities
 from cutlayer.data.unlabelled import Recipe, Unlabelled, locate, read_arrays, read_cells
 from cutlayer.errors import InputError, describe
-from cutlayer.experiment import Experiment, load_grid
-from cutlayer.models import copy_module
+from cutlayer.experiment import IN_MEMORY, Experiment, load_grid
+from cutlayer.models import copy_module, pretrained
 from cutlayer.text import as_csv
 from cutlayer.training import RunFolder, storage
 
-_BATCH_VALUES, _BATCH_TEXTS, _ROWS_WRITTEN = 500_000, 32, 10_000
+_BATCH_VALUES, _BATCH_TEXTS, _ROWS_WRITTEN = 500_000, 16, 10_000
 # These described the training files. New ones are looked at afresh.
 _OF_THE_FILE = {"data.header": None, "data.separator": None, "data.sheet": None}
 
@@ -32,7 +33,7 @@ _OF_THE_FILE = {"data.header": None, "data.separator": None, "data.sheet": None}
 class Predictions:
     """What `predict` returns."""
 
-    predicted: Array  # each row's class, or its numbers
+    predicted: Array  # each row's class, its numbers, or its perplexity under a language model
     probabilities: Array | None  # (row, class); none in a regression
     classes: list[Any]
     columns: dict[str, list[Any]]  # each row's number or file, and its cells that are no features
@@ -86,9 +87,10 @@ def predict(
 
     >>> import cutlayer
     >>> from sklearn.datasets import load_digits
-    >>> run = cutlayer.run({"data.source": "digits", "train.rounds": 10}, report=False)
-    >>> predict(run, load_digits().images[:3] / 16).predicted.tolist()
-    [0, 1, 2]
+    >>> settings = {"data.source": "digits", "method.name": "ssl", "train.rounds": 5}
+    >>> run, digits = cutlayer.run(settings, report=False, progress=False), load_digits()
+    >>> bool((predict(run, digits.images / 16).predicted == digits.target).mean() > 0.9)
+    True
     """
     result = run if isinstance(run, Result) else Result(Path(run).expanduser())
     weights, folder, summary = result.state_dict(), RunFolder(result.folder), result.summary
@@ -97,6 +99,11 @@ def predict(
     experiment = (
         load_grid(folder.experiment, _OF_THE_FILE | dict(overrides or {})).cells[0].experiment
     )
+    if model is None and experiment.model.name == IN_MEMORY:
+        raise InputError(
+            "This run was handed its model as an object. "
+            "Pass it again, as cutlayer.predict(..., model=...)."
+        )
     recipe = folder.read_recipe()
 
     def read(one: Any) -> Unlabelled:
@@ -109,8 +116,12 @@ def predict(
     module = result.model() if model is None else _loaded(model, weights, experiment)
     with draws.borrowed_globals(), torch.no_grad():
         draws.seed_globals(("evaluation",))
-        batches = (batch for part in parts for batch in _batches(part, summary, experiment))
-        outputs = np.concatenate([_output(module, x, experiment) for x in batches])
+        if recipe and recipe.form.text:
+            texts = [str(part.x[row]) for part in parts for row in range(len(part.x))]
+            outputs = np.concatenate(list(_text_outputs(module, texts, folder, experiment)))
+        else:
+            batches = (batch for part in parts for batch in _batches(part, summary))
+            outputs = np.concatenate([_output(module, x, experiment) for x in batches])
     predictions = Predictions(
         *_meaning(outputs, summary["classes"], recipe, experiment),
         summary["classes"],
@@ -139,7 +150,7 @@ def _loaded(model: nn.Module, weights: dict[str, Tensor], experiment: Experiment
     return module.eval()
 
 
-def _batches(part: Unlabelled, summary: dict[str, Any], experiment: Experiment) -> Iterator[Tensor]:
+def _batches(part: Unlabelled, summary: dict[str, Any]) -> Iterator[Tensor]:
     size = max(1, min(4096, _BATCH_VALUES // int(np.prod(summary["input_shape"]))))
     for start in range(0, len(part.x), size):
         if isinstance(part.x, np.ndarray):
@@ -160,6 +171,25 @@ def _output(module: nn.Module, x: Tensor, experiment: Experiment) -> Array:
         except (RuntimeError, IndexError, ValueError) as error:
             refusal = describe(error)
     raise InputError(f"The model does not fit these rows: they gave {refusal}")
+
+
+def _text_outputs(
+    module: nn.Module, texts: list[str], folder: RunFolder, experiment: Experiment
+) -> Iterator[Array]:
+    """A classifier's outputs, or a language model's perplexity."""
+    tokeniser = pretrained.Tokeniser(str(folder.path.absolute() / pretrained.EXPORTED))
+    most = tokeniser.checked_length(experiment.model.max_tokens)
+    for start in range(0, len(texts), _BATCH_TEXTS):
+        batch = texts[start : start + _BATCH_TEXTS]
+        if experiment.model.task != "language-model":
+            yield np.asarray(module(torch.from_numpy(tokeniser.inputs(batch, most)[0])).double())
+            continue
+        x, y = map(torch.from_numpy, tokeniser.inputs_and_targets(batch, most)[:2])
+        losses = [
+            functional.cross_entropy(logits, targets, ignore_index=pretrained.PADDING)
+            for logits, targets in zip(module(x), y, strict=True)
+        ]
+        yield np.asarray(torch.stack(losses).double().exp())[:, None]
 
 
 def _meaning(

@@ -41,7 +41,8 @@ def with_defaults(data: DataSettings, source: Source) -> DataSettings:
             )
         count, what = len(np.unique(source.sites[source.usable_rows])), "sites"
     else:
-        units = source.usable_rows if source.groups is None else np.unique(source.groups)
+        rows = source.usable_rows
+        units = rows if source.groups is None else np.unique(source.groups[rows])
         return data.with_defaults(clients=min(10, len(units)))
     if data.clients not in (None, count):
         raise InputError(

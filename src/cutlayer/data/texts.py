@@ -1,5 +1,6 @@
 """Plain text files, with one text on each line."""
 
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -41,7 +42,8 @@ def lines_of(file: TextFile) -> Array:
 def text_groups(texts: Array, groups: Array | None) -> Array:
     """Equal texts are one group, whatever their case and spacing. So are groups that share one."""
     numbers: dict[str, int] = {}
-    same = np.array([numbers.setdefault(" ".join(t.lower().split()), len(numbers)) for t in texts])
+    keys = (" ".join(unicodedata.normalize("NFKC", text).lower().split()) for text in texts)
+    same = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
     if groups is None:
         return same
     from scipy.sparse import coo_array

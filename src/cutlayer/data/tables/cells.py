@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import polars as pl
 
@@ -16,6 +16,11 @@ DATE_ORDERS = {
     "ymd": r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)",
     "dmy": r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4})",
     "mdy": r"^(\d\d?)[-/](\d\d?)[-/](\d{4})",
+}
+_WITH_MONTH_NAME = {
+    "%d %B %Y": r"^\d\d? [A-Za-z]{3,9} \d{4}$",
+    "%d-%B-%Y": r"^\d\d?-[A-Za-z]{3,9}-\d{4}$",
+    "%B %d, %Y": r"^[A-Za-z]{3,9} \d\d?, \d{4}$",
 }
 
 
@@ -54,9 +59,17 @@ def is_absent(cells: pl.Series) -> pl.Series:
 
 def is_numeric(cells: pl.Series) -> pl.Series:
     """Whether each cell is a number or a date, however it is written."""
+    if (plain := cells.cast(pl.Float64, strict=False)).count() == cells.count():
+        return plain.is_finite().fill_null(False)
+    if not cells.str.contains(r"\d").any():
+        return pl.zeros(len(cells), pl.Boolean, eager=True)
     point, comma = readings(cells.str.replace(_UNIT, ""))
-    is_date = cells.str.contains("|".join(DATE_ORDERS.values()))
-    return (point.fill_null(comma).is_finite().fill_null(False) | is_date).fill_null(False)
+    return point.fill_null(comma).is_finite().fill_null(False) | is_date(cells)
+
+
+def is_date(cells: pl.Series) -> pl.Series:
+    forms = (*(form + _TIME for form in DATE_ORDERS.values()), *_WITH_MONTH_NAME.values())
+    return cells.str.contains("|".join(forms)).fill_null(False)
 
 
 def readings(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
@@ -67,7 +80,9 @@ def readings(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
     """
     point = cells.cast(pl.Float64, strict=False)
     if point.null_count() == cells.null_count():
-        return point, _reading(cells, ",", ".") if cells.str.contains(r"\.").any() else point
+        if cells.str.contains(r"\.\d{3}$").any():
+            return point, _reading(cells, ",", ".")
+        return point, blanked(point, cells.str.contains(".", literal=True))
     text = _tidied(cells)
     return _reading(text, ".", ","), _reading(text, ",", ".")
 
@@ -97,6 +112,13 @@ def dates(cells: pl.Series, order: str) -> pl.Series:
     hour, minute, second = (parts.to_series(index).fill_null("0") for index in (3, 4, 5))
     text = year + "-" + month + "-" + day + " " + hour + ":" + minute + ":" + second
     return text.str.to_datetime("%Y-%m-%d %H:%M:%S", time_unit="ms", strict=False).alias(cells.name)
+
+
+def dates_in_words(cells: pl.Series) -> Iterator[pl.Series]:
+    """The dates of each form that spells out the month, in English."""
+    for form, pattern in _WITH_MONTH_NAME.items():
+        if cells.str.contains(pattern).any():
+            yield cells.str.to_datetime(form, time_unit="ms", strict=False)
 
 
 def categories(cells: pl.Series) -> pl.Series:

@@ -5,18 +5,19 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice, zip_longest
+from itertools import chain, islice
 
 import numpy as np
 import polars as pl
 
+from cutlayer.data.source import Array
 from cutlayer.data.tables.grid import Grid, require_size, stripped
 from cutlayer.data.text_files import TextFile
 from cutlayer.errors import InputError
 
 # Of two that fit as well the first is taken, since commas also turn up inside cells.
 _SEPARATORS = "\t;|,"
-_SAMPLE_LINES, _CHUNK_CELLS = 200, 100_000
+_SAMPLE_LINES, _CHUNK_CELLS = 200, 500_000
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?|\?", re.IGNORECASE)
 
 Row = tuple[int, list[str]]  # the line that it begins on, and its cells
@@ -44,11 +45,11 @@ def is_prose(file: TextFile) -> bool:
     if share < (0.5 if separator == "\t" else 0.8):
         return True
     cells = [cell for row in _split(sample, separator) for cell in row]
-    if sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in cells) > len(cells) / 4:
-        return False
-    return separator == " " or (
-        separator in ",;" and all(f"{separator} " in line for line in sample if separator in line)
-    )
+    numbers = sum(bool(_NUMBER.fullmatch(cell.strip())) for cell in cells) / len(cells)
+    if separator == " ":
+        return numbers <= 0.5
+    spaced = all(f"{separator} " in line for line in sample if separator in line)
+    return separator in ",;" and spaced and numbers <= 0.25
 
 
 def _sample(file: TextFile) -> list[str]:
@@ -116,15 +117,25 @@ def _rows(file: TextFile, separator: str, strict: bool) -> Iterator[Row]:
 
 def _grid(file: TextFile, separator: str, rows: Iterator[Row]) -> Grid:
     """A chunk at a time, so that few cells are Python objects at once."""
-    frames, lines, widths = list[pl.DataFrame](), list[int](), list[int]()
-    widest = 1
-    while chunk := list(islice(rows, 100 + _CHUNK_CELLS // widest if frames else 10)):
-        lines += (line for line, _ in chunk)
-        widths += (len(cells) for _, cells in chunk)
-        widest = max(widest, *widths[-len(chunk) :])
-        require_size(file.path, len(lines), widest)
-        columns = zip_longest(*(cells or [""] for _, cells in chunk))
-        series = [pl.Series(str(index), own, pl.String) for index, own in enumerate(columns)]
-        frames.append(stripped(pl.DataFrame(series)))
-    cells = pl.concat(frames, how="diagonal") if frames else pl.DataFrame()
-    return Grid(file.path, cells, np.array(lines), np.array(widths), separator, notes=file.notes)
+    frames, lines, widths, cells = [], list[int](), list[int](), list[str]()
+    done, widest = 0, 0
+    for row in chain(rows, [None]):
+        if row:
+            lines.append(row[0])
+            widths.append(len(row[1]))
+            cells += row[1]
+        if cells and (row is None or len(cells) > _CHUNK_CELLS):
+            widest = max(widest, *widths[done:])
+            require_size(file.path, len(lines), widest)
+            frames.append(_columns(cells, np.array(widths[done:])))
+            done, cells = len(lines), []
+    frame = pl.concat(frames, how="diagonal") if frames else pl.DataFrame()
+    numbers = np.array(lines[:done]), np.array(widths[:done])
+    return Grid(file.path, frame, *numbers, separator, notes=file.notes)
+
+
+def _columns(cells: list[str], widths: Array) -> pl.DataFrame:
+    """From rows that lie end to end. A short row takes an empty cell where it has none."""
+    flat, starts = pl.Series([*cells, ""], dtype=pl.String), np.cumsum(widths) - widths
+    places = (np.where(at < widths, starts + at, len(cells)) for at in range(widths.max()))
+    return stripped(pl.DataFrame({str(at): flat.gather(own) for at, own in enumerate(places)}))

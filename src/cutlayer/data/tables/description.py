@@ -44,7 +44,7 @@ def describe_columns(table: pl.DataFrame, sizes: Sequence[int]) -> Iterator[str]
     )
     gaps = [f"{column.name} ({column.null_count():,})" for column in table if column.has_nulls()]
     total = sum(column.null_count() for column in table)
-    yield f"{total:,} cells are missing: {listing(gaps)}." if gaps else "No cell is missing."
+    yield f"Missing cells: {total:,}, in {listing(gaps)}." if gaps else "No cell is missing."
     for column in table:
         if _looks_like_id(column, sizes):
             yield (

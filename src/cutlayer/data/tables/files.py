@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -71,18 +72,17 @@ def _read_workbook(path: Path, sheet: str | int | None) -> Grid:
         names = book.sheet_names
         if sheet is not None and sheet not in (*names, *range(len(names))):
             raise InputError(f"data.sheet: {path} has no sheet {sheet!r}, only {', '.join(names)}.")
-        for wanted in names if sheet is None else [sheet]:
-            text = book.load_sheet(wanted, header_row=None, skip_rows=0, dtypes="string")
-            if text.height > 1:
-                break
+        load = partial(book.load_sheet, header_row=None, skip_rows=0)
+        sheets = (load(one, dtypes="string") for one in (names if sheet is None else [sheet]))
+        text = max(sheets, key=lambda one: one.height * one.width)
         require_size(path, text.height, text.width)
-        exact = book.load_sheet(text.name, header_row=None, skip_rows=0, dtypes="float")
+        exact = load(text.name, dtypes="float")
         columns = zip(text.to_polars(), exact.to_polars(), strict=True)
         grid = full_grid(path, pl.DataFrame([_unrounded(*pair) for pair in columns]))
     except (fastexcel.FastExcelError, zipfile.BadZipFile, OSError) as error:
         raise InputError(f"{path} is not a readable workbook ({describe(error)}).") from error
     if len(names) > 1 and sheet is None:
-        return grid.noting(f"read the sheet {text.name!r}. data.sheet chooses another.")
+        return grid.noting(f"read the largest sheet, {text.name!r}. data.sheet chooses another.")
     return grid
 
 

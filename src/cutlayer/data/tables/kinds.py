@@ -1,7 +1,8 @@
 """One site's columns as numbers, dates or categories. No other site's rows are needed."""
 
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from functools import cached_property, reduce
 
 import polars as pl
 
@@ -24,13 +25,26 @@ class Typist:
         self.grid, self._settings, self.notes = grid, settings, list(grid.notes)
 
     def present(self, name: str) -> pl.Series:
-        return cells.without_missing(self.grid.cells[name], self._settings.missing or ())
+        """Its text, and null where it is missing. A marker "chol = 0" holds in one column."""
+        markers = []
+        for marker in map(str, self._settings.missing or ()):
+            column, _, value = (part.strip(" =") for part in marker.partition("="))
+            if not value or cells.fold(column) == cells.fold(name):
+                markers.append(value or marker)
+        return cells.without_missing(self.grid.cells[name], markers)
+
+    def blank(self, rows: pl.Series, names: Collection[str]) -> None:
+        """Rows that are left out, such as totals, must not decide what a column is."""
+        columns = (cells.blanked(c, rows) if c.name in names else c for c in self.grid.cells)
+        self.grid = replace(self.grid, cells=pl.DataFrame(list(columns)))
 
     def column(self, name: str, kind: Kind | None = None) -> pl.Series:
         """Of this kind, or else of the kind that its cells suggest. Its type tells which."""
         text = self.present(name)
         if kind == "category":
             return self._categories(text)
+        if kind != "date" and text.cast(pl.Float64, strict=False).count() == text.count():
+            return self._numbers(text)
         filled = cells.blanked(text, cells.is_absent(text))
         if not filled.count():
             return filled.cast(pl.Float64)
@@ -38,8 +52,7 @@ class Typist:
         sample = filled.drop_nulls().gather_every(1 + filled.count() // 1000)
         if kind is None and not cells.is_numeric(sample).any():
             return self._categories(text)
-        is_date = sample.str.contains("|".join(cells.DATE_ORDERS.values()))
-        dated = kind == "date" or (kind is None and is_date.sum() > len(sample) / 2)
+        dated = kind == "date" or (kind is None and cells.is_date(sample).sum() > len(sample) / 2)
         values = self._dates(filled) if dated else self._numbers(filled)
         odd = values.is_null() & filled.is_not_null()
         if not odd.any():
@@ -97,7 +110,8 @@ class Typist:
         if by_day.count() == by_month.count() and (unclear := by_day != by_month).any():
             cause = "may have the day or the month first. Write dates as 2024-01-31."
             raise self.grid.cell_fault(text.name, unclear, cause)
-        return iso.fill_null(max(by_day, by_month, key=pl.Series.count))
+        likelier = max(by_day, by_month, key=pl.Series.count)
+        return reduce(pl.Series.fill_null, (iso, likelier, *cells.dates_in_words(text)))
 
     def _note(self, note: str) -> None:
         self.notes.append(f"{self.grid.path.name}: {note}")

@@ -12,7 +12,8 @@ from cutlayer.data.tables.cells import fold, folded, is_absent, is_numeric
 from cutlayer.data.tables.grid import Grid
 from cutlayer.errors import InputError
 
-_SAMPLE_ROWS, _MOST_TITLE_ROWS = 200, 50
+_SAMPLE_ROWS, _MOST_TITLE_ROWS, _MOST_WORDS = 200, 50, 5
+_END_COLUMNS = 30  # at either end, that tell whether there is a header
 
 
 def laid_out(grid: Grid, header: bool | None, known: Collection[str]) -> Grid:
@@ -67,42 +68,54 @@ def _starts_with_words(grid: Grid) -> Array:
 
 def _is_header(grid: Grid, known: set[str]) -> bool:
     """Whether the first row is unlike the rest."""
-    first = grid.cells.row(0)
-    names = [fold(cell) for cell in first if cell]
-    if any(name in known and not name.isdigit() for name in names):
+    columns = grid.cells.get_columns()
+    del columns[_END_COLUMNS:-_END_COLUMNS]
+    signs = [_sign(column, known) for column in columns]
+    count, first = Counter(signs), [column[0] for column in columns]
+    if count["known name"]:
         return True
-    counting = [str(index) for index in range(len(names))]
-    if len(names) > 3 and names[:-1] == counting[:-1] and not names[-1].isdigit():
-        return True  # as pandas names columns, with a label added
-    numbers, words, repeated, unique = _evidence(grid)
-    if len(names) > 4 and names == counting:
+    if not count["number"]:
+        return bool(count["word"]) or count["new"] >= count["repeated"] + 2 * count["sentence"]
+    if count["word"] > count["number"] or _are_numbered_names(first, signs):
         return True
-    if words and numbers >= len(words):
+    if count["word"]:
         raise grid.fault(
             0,
-            f"this may be the header or a row of data: it has numbers, and {words[0]!r:.60} "
-            "where other rows have one. Set data.header to true or false.",
+            "this may be the header or a row of data: it has numbers, and "
+            f"{first[signs.index('word')]!r:.60} where other rows have one. "
+            "Set data.header to true or false.",
         )
-    return bool(words) or (not numbers and unique >= repeated)
+    return False
 
 
-def _evidence(grid: Grid) -> tuple[int, list[str], int, int]:
-    """The first row's numbers and words in columns of numbers. Then, in columns of categories,
-    how many of its cells come again, and how many do not."""
-    numbers, words, repeated, unique = 0, [], 0, 0
-    for column in grid.cells:
-        sample = column.head(_SAMPLE_ROWS)
-        present, numeric = ~is_absent(sample), is_numeric(sample)
-        if not present[0]:
-            continue
-        others = int(present[1:].sum())
-        if numeric[1:].sum() > others / 2 or (numeric[0] and not others):
-            numbers += numeric[0]
-            words += [] if numeric[0] else [column[0]]
-        elif others and sample[1:].drop_nulls().n_unique() <= 0.8 * others:
-            again = (folded(column[1:100_000].unique()) == fold(column[0])).any()
-            repeated, unique = repeated + again, unique + (not again)
-    return numbers, words, repeated, unique
+def _sign(column: pl.Series, known: set[str]) -> str | None:
+    """How a column's first cell stands to the others."""
+    sample = column.head(_SAMPLE_ROWS)
+    present, numeric = ~is_absent(sample), is_numeric(sample)
+    if not present[0]:
+        return None
+    others = int(present[1:].sum())
+    of_numbers = numeric[1:].sum() > others / 2
+    if numeric[0] and (of_numbers or not others):
+        return "number"
+    if not of_numbers and (folded(column[1:100_000].unique()) == fold(column[0])).any():
+        return "repeated"
+    if fold(column[0]) in known and not numeric[0]:
+        return "known name"
+    if of_numbers:
+        return "word"
+    if others and sample[1:].drop_nulls().n_unique() <= 0.8 * others:
+        return "new"
+    return "sentence" if len(column[0].split()) > _MOST_WORDS else None
+
+
+def _are_numbered_names(first: Sequence[str], signs: list[str | None]) -> bool:
+    """Such as pandas gives columns, or years or wavelengths beside a label."""
+    cells = [cell for cell, sign in zip(first, signs, strict=True) if sign == "number"]
+    steps = pl.Series(cells).cast(pl.Float64, strict=False).diff()[1:]
+    if len(steps) < 2 or steps.has_nulls() or not (steps > 0).all() or steps.n_unique() > 2:
+        return False
+    return "word" in signs or "new" in signs or (len(cells) > 4 and cells[:2] == ["0", "1"])
 
 
 def _rectangular(grid: Grid, header: bool) -> Grid:
@@ -121,13 +134,15 @@ def _rectangular(grid: Grid, header: bool) -> Grid:
             f"{expected}. Put quotes around a cell that holds {grid.separator!r}, and write a "
             "missing value as an empty cell.",
         )
+    if not header and width < expected:
+        grid = grid.noting(f"its last {expected - width} column(s) are empty, and do not count.")
     return replace(grid, cells=grid.cells[:, :width])
 
 
 def _named(grid: Grid) -> Grid:
     header, grid = grid.cells.row(0), grid.starting_at(1)
     if not len(grid):
-        raise InputError(f"{grid.path} has a header and no rows.")
+        raise InputError(f"{grid.path} has a header and no rows. If not, set data.header = false.")
     same = (pl.nth(index).eq_missing(cell) for index, cell in enumerate(header))
     if (again := grid.cells.select(pl.all_horizontal(same)).to_series().to_numpy()).any():
         note = f"skipped the header where it comes again, first in row {grid.lines[again][0]}."

@@ -1,6 +1,7 @@
 """Table files as a source."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +48,7 @@ def read_tables(paths: Sequence[Path], tests: Sequence[Path], settings: DataSett
     if roles.text:
         usable &= _joined([*grids, *test_grids], roles.text).is_not_null()
     notes = list(describe_rows(grids, labels[:count], roles))
-    notes += _left_out([*grids, *test_grids], usable.to_numpy(), roles)
+    notes += _leave_out([*files, *test_files], usable, roles)
     y, kept = as_array(labels), usable.to_numpy()
 
     if roles.text:
@@ -60,7 +61,8 @@ def read_tables(paths: Sequence[Path], tests: Sequence[Path], settings: DataSett
         tested = pl.concat([table.clear(), *(as_kinds(file, kinds) for file in test_files)])
         train = Examples.of_table(settings.source, table, y[:count])
         test = Examples.of_table(str(settings.test), tested, y[count:])
-        notes += describe_columns(table, [len(grid) for grid in grids])
+        sizes = [int(own.sum()) for own in _by_file(usable[:count], files)]
+        notes += describe_columns(table.filter(usable[:count]), sizes)
     notes += (note for file in (*files, *test_files) for note in file.notes)
     notes += _shared_groups(grids, test_grids, roles.group)
 
@@ -73,7 +75,7 @@ def read_tables(paths: Sequence[Path], tests: Sequence[Path], settings: DataSett
         notes=tuple(dict.fromkeys(notes)),
         form=Form(columns=columns, label=roles.label, text=roles.text),
         usable=kept[:count],
-        sites=_sites(grids, roles.site) if roles.site else None,
+        sites=_sites(files, roles.site, usable) if roles.site else None,
         groups=text_groups(train.x, groups) if roles.text else groups,
     )
 
@@ -102,22 +104,29 @@ def _joined(grids: Sequence[Grid], name: str) -> pl.Series:
     return pl.concat([grid.cells[name] for grid in grids])
 
 
-def _left_out(grids: Sequence[Grid], usable: Array, roles: Roles) -> Iterator[str]:
-    lack = f"no value for {' or '.join(repr(n) for n in (roles.label, roles.text) if n)}"
-    ends = np.cumsum([len(grid) for grid in grids])
-    for grid, own in zip(grids, np.split(usable, ends[:-1]), strict=True):
+def _by_file(values: pl.Series, files: Sequence[Typist]) -> Iterator[pl.Series]:
+    starts = accumulate((len(file.grid) for file in files), initial=0)
+    return (values.slice(start, len(f.grid)) for f, start in zip(files, starts, strict=False))
+
+
+def _leave_out(files: Sequence[Typist], usable: pl.Series, roles: Roles) -> list[str]:
+    lack = f"no value for {' or '.join(repr(name) for name in (roles.label, roles.text) if name)}"
+    notes = []
+    for file, own in zip(files, _by_file(usable, files), strict=True):
         if not own.any():
-            raise InputError(f"{grid.path}: every row has {lack}.")
-        if len(lines := grid.lines[~own].tolist()):
+            raise InputError(f"{file.grid.path}: every row has {lack}.")
+        if lines := file.grid.lines[~own.to_numpy()].tolist():
+            file.blank(~own, roles.features)
             rows = f"{len(lines):,} row(s) with {lack}: {listing(lines, 8)}"
-            yield f"{grid.path.name}: left out {rows}."
+            notes.append(f"{file.grid.path.name}: left out {rows}.")
+    return notes
 
 
-def _sites(grids: Sequence[Grid], name: str) -> Array:
-    for grid in grids:
-        if (unknown := (grid.cells[name] == "?").fill_null(True)).any():
-            raise grid.cell_fault(name, unknown, "names no site. Every row needs one.")
-    return as_array(usual_spelling(_joined(grids, name)))
+def _sites(files: Sequence[Typist], name: str, usable: pl.Series) -> Array:
+    for file, own in zip(files, _by_file(usable, files), strict=True):
+        if (unknown := (file.grid.cells[name] == "?").fill_null(True) & own).any():
+            raise file.grid.cell_fault(name, unknown, "names no site. Every row needs one.")
+    return as_array(usual_spelling(_joined([file.grid for file in files], name)))
 
 
 def _groups(grids: Sequence[Grid], name: str) -> Array:

@@ -79,6 +79,10 @@ def assign_roles(grids: Sequence[Grid], columns: list[str], settings: DataSettin
     )
     ignored = [find("ignore", column) for column in settings.ignore or ()]
     categorical = [find("categorical", column) for column in settings.categorical or ()]
+    for marker in map(str, settings.missing or ()):
+        column, _, value = (part.strip(" =") for part in marker.partition("="))
+        if value and fold(column) not in map(fold, everywhere):
+            raise InputError(f"data.missing: {marker!r} names none of {listing(everywhere)}.")
     label, comparison = None, None
     if settings.label is not None:
         compared = _COMPARISON.fullmatch(str(settings.label))

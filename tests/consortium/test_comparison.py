@@ -1,0 +1,88 @@
+import numpy as np
+import pytest
+from sklearn.metrics import mean_absolute_error, roc_auc_score
+
+import cutlayer
+from cutlayer import InputError
+from tests.data.clinic import HEADER, patients, save
+from tests.helpers import partition_of
+
+SITES = {"a": patients(50, 1), "b": patients(40, 2), "c": patients(60, 3)}
+SETTINGS = {"data.source": "sites/*.csv", "model.name": "softmax", "data.holdout": 0.4}
+SETTINGS |= {"train.rounds": 2, "train.local_steps": 3, "train.batch_size": "full"}
+SETTINGS |= {"train.dtype": "float64", "train.engine": "eager", "train.lr": 0.2}
+
+
+@pytest.fixture(autouse=True)
+def _sites(_own_folder):
+    for name, rows in SITES.items():
+        save(f"sites/{name}.csv", [HEADER, *rows])
+
+
+def run(changes=None, report=False):
+    return cutlayer.run(SETTINGS | (changes or {}), report=report, progress=False)
+
+
+def test_each_arm_is_the_run_that_it_stands_for():
+    result = run({"data.leave_one_site_out": True})
+    site, held_out = result.summary["consortium"]["sites"][0], partition_of(result)[0]["holdout"]
+    well = np.array([row[-1] == "well" for row in SITES["a"]])
+    by_hand = {
+        "together": {},
+        "alone": {"data.source": "sites/[a].csv"},
+        "pooled": {"method.name": "central"},
+        "left_out": {"data.source": "sites/[bc].csv"},
+    }
+    for arm, changes in by_hand.items():
+        rows = slice(None) if arm == "left_out" else held_out
+        own = cutlayer.predict(run(changes | {"data.compare": False}), "sites/a.csv")
+        assert site[arm]["auc"] == pytest.approx(
+            roc_auc_score(well[rows], own.probabilities[rows, 1])
+        )
+        assert site[arm]["accuracy"] == np.mean((own.predicted == "well")[rows] == well[rows])
+    assert site["gain"]["value"] == pytest.approx(site["together"]["auc"] - site["alone"]["auc"])
+    overall = result.summary["consortium"]["overall"]["together"]
+    assert overall["auc"] == pytest.approx(result.summary["auc"])
+
+
+def test_a_regression_is_scored_in_the_labels_own_units():
+    regression = {"data.label": "age", "train.loss": "mse"}
+    result = run(regression)
+    rows, ages = partition_of(result)[0]["holdout"], np.array([int(row[0]) for row in SITES["a"]])
+    alone = cutlayer.predict(run(regression | {"data.source": "sites/[a].csv"}), "sites/a.csv")
+    error = mean_absolute_error(ages[rows], alone.predicted[rows])
+    assert result.summary["consortium"]["sites"][0]["alone"]["mae"] == pytest.approx(error)
+    assert error < ages.std()
+    assert any(title.startswith("Mean absolute error by site") for title in result.tables())
+
+
+def test_it_applies_to_real_sites_unless_the_settings_say_otherwise():
+    assert "consortium" not in run({"data.partition": "iid"}).summary
+    assert "consortium" not in run({"data.compare": False}).summary
+    assert "consortium" not in run({"data.holdout": 0}).summary
+    digits = run({"data.source": "digits", "data.clients": 2, "data.compare": True})
+    assert digits.summary["consortium"]["measure"] == "balanced_accuracy"
+    with pytest.raises(InputError, match="need rows to score"):
+        run({"data.holdout": 0, "data.compare": True})
+
+
+def test_with_no_held_out_rows_every_site_is_scored_on_the_test_set():
+    summary = run({"data.test": "sites/c.csv", "data.holdout": 0}).summary
+    sites = summary["consortium"]["sites"]
+    assert [site["alone"]["rows"] for site in sites] == [60, 60]
+    assert [site["together"]["auc"] for site in sites] == pytest.approx([summary["auc"]] * 2)
+
+
+def test_odd_sites_leave_gaps_and_their_names_stay_text():
+    rows = [[name, *row] for name, own in SITES.items() for row in own]
+    rows += [["<script>$x^$", *row[:-1], "ill"] for row in patients(9)] + [["one", *SITES["a"][0]]]
+    result = run(
+        {"data.source": save("all.csv", [["at", *HEADER], *rows]), "data.site": "at"}, True
+    )
+    sites = {site["name"]: site for site in result.summary["consortium"]["sites"]}
+    assert sites["<script>$x^$"]["together"]["auc"] is None
+    assert sites["one"]["gain"] == {"value": None, "interval": None}
+    page = (result.folder / "report.html").read_text(encoding="utf-8")
+    assert "&lt;script&gt;$x^$" in page
+    assert "<script>" not in page
+    assert {"sites", "calibration"} <= {path.stem for path in (result.folder / "figures").iterdir()}
