@@ -54,7 +54,7 @@ class Predictions:
             yield as_csv(piece)
 
     def save(self, path: Location) -> None:
-        """As a CSV file, which must not exist yet."""
+        """As a new CSV file. In a folder that exists, it is named predictions.csv."""
         path = _unused(path)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -134,7 +134,9 @@ def predict(
 
 
 def _unused(location: Location) -> Path:
-    if (path := Path(location).expanduser()).exists():
+    path = Path(location).expanduser()
+    path = path / "predictions.csv" if path.is_dir() else path
+    if path.exists():
         raise InputError(f"{path} exists already. Give --out the name of a new CSV file.")
     return path
 
@@ -177,7 +179,7 @@ def _text_outputs(
     module: nn.Module, texts: list[str], folder: RunFolder, experiment: Experiment
 ) -> Iterator[Array]:
     """A classifier's outputs, or a language model's perplexity."""
-    tokeniser = pretrained.Tokeniser(str(folder.path.absolute() / pretrained.EXPORTED))
+    tokeniser = pretrained.Tokeniser(str(folder.exported.absolute()))
     most = tokeniser.checked_length(experiment.model.max_tokens)
     for start in range(0, len(texts), _BATCH_TEXTS):
         batch = texts[start : start + _BATCH_TEXTS]

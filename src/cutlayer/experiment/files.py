@@ -95,6 +95,8 @@ def anchor_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
             file, _, function = value.rpartition(":")
             if file.endswith(".py"):
                 anchored[key] = f"{_anchor(file, base)}:{function}"
+            elif not value.startswith("hf:") and not re.fullmatch(r"[\w-]+", value):
+                anchored[key] = _anchor(value, base)  # a folder that transformers saved
         elif key != "data.source" or not _names_data_set(value, base):
             anchored[key] = _anchor(value, base)
     return anchored

@@ -16,6 +16,7 @@ from safetensors.numpy import load_file
 from cutlayer.data import Federation
 from cutlayer.data.unlabelled import Recipe
 from cutlayer.errors import InputError, describe
+from cutlayer.models.pretrained import EXPORTED
 from cutlayer.training import storage
 
 SWEEP_MARKER = "sweep.json"
@@ -43,6 +44,8 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.summary = path / "summary.json"
         self.model = path / "model.safetensors"
+        self.exported = path / EXPORTED
+        self.adapter = path / "adapter"
         self.clients = path / "clients.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"  # written first: it marks a run
         self.stability = path / "stability.jsonl"
