@@ -61,6 +61,8 @@ FORMS = {
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n,,,,\n", 3) + ",,,,\n\n",
     "a title": "Clinic export, March\n\n" + CLEAN,
     "a title as Excel saves it": "Clinic export,,,,\nRows:,40,,,\n,,,,\n" + CLEAN,
+    "a title with commas": "Clinic export, Ward 2, March, 2024\n" + CLEAN,
+    "a separator after each row": as_text([HEADER]) + as_text(ROWS).replace("\n", ",\n"),
     "a note below": CLEAN + "\nSource: the ward's own records\n",
     "no header": as_text(ROWS),
     "a title and no header": "Clinic export\n" + as_text(ROWS),
@@ -141,6 +143,7 @@ JANUARY = [datetime.datetime(2024, 1, day) for day in (2, 31)]
         (["(12)", "7-", "\u22123", "+.5", "1E3"], [-12, -7, -3, 0.5, 1000]),
         (["$1,200.50", "$3"], [1200.5, 3]),
         (["2024-01-02", "2024/1/31"], JANUARY),
+        (["2024-01-02T02:00:00+02:00", "2024-01-31 00:00:00.000Z"], JANUARY),
         (["02/01/2024", "31/01/2024"], JANUARY),
         (["1/2/2024", "1/31/2024 0:00"], JANUARY),
         (["2 Jan 2024", "January 31, 2024"], JANUARY),
@@ -169,6 +172,14 @@ def test_what_could_mean_two_things_is_refused_until_a_setting_decides():
 def test_a_header_may_be_mostly_numbers(names):
     rows = "".join(f"{index},5,3,8,1,{index % 2}\n" for index in range(9))
     assert read(save("bands.csv", f"{names}\n{rows}")).form.columns == names.split(",")
+
+
+def test_names_may_repeat_be_absent_or_look_like_patterns():
+    table = read(save("odd.csv", [["^a$", "*", "", "Y", "y"], *ROWS])).train.table
+    assert ([name.strip() for name in table.columns], table.rows()) == (
+        ["^a$", "*", "2", "Y"],
+        CELLS,
+    )
 
 
 def test_a_table_of_words_alone_may_have_a_header_or_none():

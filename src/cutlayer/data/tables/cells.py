@@ -11,7 +11,7 @@ _MISSING = ("?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "nat", "\\n
 _NO_NUMBER = ("none", "-", "--", "\u2013", "\u2014", ".", "#div/0!", "#value!", "#num!", "#ref!")
 _GROUPED = r"^[-+]?[1-9]\d{0,2}(%s\d{3})+(%s\d*)?$"
 _UNIT = "[$€£¥%]"
-_TIME = r"(?:[ T](\d{1,2}):(\d\d)(?::(\d\d)(?:\.\d+)?)?(?:Z|[-+]00:?00)?)?$"
+_TIME = r"(?:[ T](\d{1,2}):(\d\d)(?::(\d\d)(?:\.\d+)?)?(?:Z|([-+]\d\d:?\d\d))?)?$"
 DATE_ORDERS = {
     "ymd": r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)",
     "dmy": r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4})",
@@ -111,7 +111,9 @@ def dates(cells: pl.Series, order: str) -> pl.Series:
     year, month, day = (parts.to_series(order.index(part)) for part in "ymd")
     hour, minute, second = (parts.to_series(index).fill_null("0") for index in (3, 4, 5))
     text = year + "-" + month + "-" + day + " " + hour + ":" + minute + ":" + second
-    return text.str.to_datetime("%Y-%m-%d %H:%M:%S", time_unit="ms", strict=False).alias(cells.name)
+    text += parts.to_series(6).fill_null("+00:00")
+    times = text.str.to_datetime("%Y-%m-%d %H:%M:%S%z", time_unit="ms", strict=False)
+    return times.cast(pl.Datetime("ms")).alias(cells.name)
 
 
 def dates_in_words(cells: pl.Series) -> Iterator[pl.Series]:

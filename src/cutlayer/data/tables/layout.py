@@ -24,8 +24,13 @@ def laid_out(grid: Grid, header: bool | None, known: Collection[str]) -> Grid:
     usual = int(np.quantile(filled[grid.widths >= width][:_SAMPLE_ROWS], 0.9, method="higher"))
     sparse = filled <= usual / 2
     top = int(sparse[:_MOST_TITLE_ROWS].argmin())
+    # A title that holds the separator has several cells, but not as many as the rows.
+    later = int((sparse | ((grid.widths != width) & (filled != usual)))[:_MOST_TITLE_ROWS].argmin())
+    names = {fold(name) for name in known}
+    if later > top and header is not False and _is_header(grid.starting_at(later), names):
+        top, header = later, True
     if header is None:
-        header = _is_header(grid.starting_at(top), {fold(name) for name in known})
+        header = _is_header(grid.starting_at(top), names)
     # With no header to mark the start, a row of few cells may be one with missing values.
     remark = sparse & ((grid.widths < usual) | ((filled == 1) & _starts_with_words(grid)))
     if not header:
@@ -49,12 +54,13 @@ def distinct_names(header: Sequence[str | None]) -> list[str]:
     """A column with no name takes its index, and a second "age" becomes "age (2)"."""
     names: dict[str, str] = {}
     for index, cell in enumerate(header):
-        name = base = " ".join((cell or str(index)).split())
+        name = base = " ".join((cell or "").split()) or str(index)
         repeat = 1
         while fold(name) in names:
             repeat += 1
             name = f"{base} ({repeat})"
-        names[fold(name)] = name
+        is_pattern = name == "*" or name[0] + name[-1] == "^$"  # to polars, unless a space follows
+        names[fold(name)] = name + " " * is_pattern
     return list(names.values())
 
 

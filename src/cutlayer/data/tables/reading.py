@@ -114,7 +114,7 @@ def _leave_out(files: Sequence[Typist], usable: pl.Series, roles: Roles) -> list
     notes = []
     for file, own in zip(files, _by_file(usable, files), strict=True):
         if not own.any():
-            raise InputError(f"{file.grid.path}: every row has {lack}.")
+            raise InputError(f"{file.grid.path}: all rows have {lack}.")
         if lines := file.grid.lines[~own.to_numpy()].tolist():
             file.blank(~own, roles.features)
             rows = f"{len(lines):,} row(s) with {lack}: {listing(lines, 8)}"
