@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 from sklearn.metrics import mean_absolute_error, roc_auc_score
@@ -86,3 +88,13 @@ def test_odd_sites_leave_gaps_and_their_names_stay_text():
     assert "&lt;script&gt;$x^$" in page
     assert "<script>" not in page
     assert {"sites", "calibration"} <= {path.stem for path in (result.folder / "figures").iterdir()}
+
+
+@pytest.mark.needs("tabular")
+def test_the_example_runs_on_the_hospitals_files(real_data):
+    example = Path(__file__).parents[2] / "examples/tables/heart.toml"
+    changes = {"data.source": real_data / "tabular/heart_disease/processed.*.data"}
+    result = cutlayer.run(example, overrides=changes | {"train.rounds": 3}, report=False)
+    sites = result.summary["consortium"]["sites"]
+    assert [site["left_out"]["rows"] for site in sites] == [303, 294, 123, 200]
+    assert result.summary["auc"] > 0.8

@@ -83,8 +83,10 @@ def gain(better: Predicted, worse: Predicted) -> dict[str, Any]:
         return {"value": None, "interval": None}
     value = (first.value - second.value) * (-1 if better.measure == "mae" else 1)
     paired = [one - other for one, other in zip(first.strata, second.strata, strict=True)]
-    reach = Estimate(value, paired).reach()
-    return {"value": value, "interval": None if reach is None else [value - reach, value + reach]}
+    if (reach := Estimate(value, paired).reach()) is None:
+        return {"value": value, "interval": None}
+    most = np.inf if better.measure == "mae" else 1.0
+    return {"value": value, "interval": [max(value - reach, -most), min(value + reach, most)]}
 
 
 def calibration(predicted: Predicted) -> dict[str, list[float]]:
