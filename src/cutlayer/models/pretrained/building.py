@@ -15,6 +15,7 @@ from cutlayer.experiment import ModelSettings
 from cutlayer.models.pretrained.feeding import ImageFeed, TextFeed, attach
 from cutlayer.models.pretrained.folders import model_folder, reading
 from cutlayer.models.pretrained.tokens import Tokeniser
+from cutlayer.models.tracing import nearly_equal
 from cutlayer.models.zoo import Shape
 
 _CLASSES = {
@@ -99,7 +100,7 @@ def _require_causal(model: nn.Module, name: str) -> None:
     """transformers also gives encoders this head, and they would read the answer."""
     with torch.no_grad():
         one, other = (model(torch.tensor([[1, last]]))[0, 0] for last in (2, 3))
-    if not one.equal(other):
+    if not nearly_equal(one, other, digits=0.7):
         raise InputError(
             f"model.name: {name} sees the tokens that it would have to predict. "
             'Choose a causal model, such as "hf:distilbert/distilgpt2".'

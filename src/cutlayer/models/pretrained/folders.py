@@ -1,8 +1,9 @@
 """From `model.name` to a local folder that can be read without running any of its code."""
 
 import json
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,8 @@ def _downloaded(model_id: str) -> Path:
 
     wanted = ["*.json", "*.txt", "*.model", "model*.safetensors"]
     try:
-        return Path(snapshot_download(model_id, allow_patterns=wanted, ignore_patterns="*/*"))
+        with nullcontext() if sys.stderr.isatty() else quietly():  # its progress bars
+            return Path(snapshot_download(model_id, allow_patterns=wanted, ignore_patterns="*/*"))
     except Exception as error:
         raise InputError(
             f"model.name: {model_id!r} could not be fetched from the Hugging Face hub "
