@@ -6,6 +6,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 WORDS = [f"w{index}" for index in range(20)]
+_MARKS = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
 _STILL = {"dropout": 0, "attention_dropout": 0, "seq_classif_dropout": 0}
 
 
@@ -30,8 +31,14 @@ def save_encoder(folder):
     sizes = {"dim": 8, "hidden_dim": 12, "n_layers": 3, "n_heads": 2, "max_position_embeddings": 16}
     config = transformers.DistilBertConfig(vocab_size=24, initializer_range=0.3, **sizes, **_STILL)
     _save(folder, transformers.AutoModelForMaskedLM, config)
-    marks = {"pad_token": "[PAD]", "unk_token": "[UNK]", "cls_token": "[CLS]", "sep_token": "[SEP]"}
-    _save_tokeniser(folder, "[CLS] $A [SEP]", **marks)
+    _save_tokeniser(folder, "[CLS] $A [SEP]", **_MARKS)
+
+
+def save_bert(folder):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.BertConfig(vocab_size=24, intermediate_size=8, **sizes)
+    _save(folder, transformers.AutoModelForMaskedLM, config)
+    _save_tokeniser(folder, "[CLS] $A [SEP]", **_MARKS)
 
 
 def save_decoder(folder, dropout=0.0):

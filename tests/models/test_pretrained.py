@@ -7,7 +7,6 @@ import shutil
 import peft
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 from transformers import AutoModelForSequenceClassification as AutoClassifier
@@ -15,7 +14,8 @@ from transformers import AutoModelForSequenceClassification as AutoClassifier
 from cutlayer import InputError, errors
 from cutlayer.costs import Speeds, round_cost
 from cutlayer.engines.link import Link
-from cutlayer.models import tensors_in, text_inputs
+from cutlayer.experiment import ModelSettings
+from cutlayer.models import build_module, tensors_in, text_inputs
 from cutlayer.training.setup import set_up
 from tests import tiny_models
 from tests.helpers import assert_same, partition_of, rows, train
@@ -33,6 +33,7 @@ def shelf(tmp_path_factory):
     tiny_models.save_encoder(folder / "encoder")
     tiny_models.save_decoder(folder / "decoder")
     tiny_models.save_decoder(folder / "noisy", dropout=0.2)
+    tiny_models.save_bert(folder / "bert")
     tiny_models.save_resnet(folder / "resnet")
     (folder / "corpus.txt").write_text("\n".join(TEXTS))
     lines = (f"{text},{KINDS[label]}" for text, label in zip(TEXTS, LABELS, strict=True))
@@ -156,6 +157,8 @@ def test_with_dropout_and_a_frozen_tie_a_resumed_split_run_equals_fedavg(shelf, 
     assert_same(split.state_dict(), whole.state_dict())
     assert split.metrics[-1]["test_perplexity"] < split.metrics[0]["test_perplexity"]
 
+    assert any("the server reads them" in note for note in split.summary["notes"])
+
     original, state = load_file(shelf / "noisy" / "model.safetensors"), split.state_dict()
     frozen = {name.replace(".base_layer", ""): tensor for name, tensor in state.items()}
     assert all(frozen[name].equal(tensor.double()) for name, tensor in original.items())
@@ -190,7 +193,7 @@ def test_a_decoder_classifies_by_its_last_real_token_without_sending_any(shelf, 
 def test_an_image_classifier_with_a_new_head(shelf, setups):
     x, y = rows(6, (1, 16, 16))
     settings = {"model.name": str(shelf / "resnet"), "model.tail": "resnet.encoder"}
-    result = train(ONE_CLIENT | settings | {"train.engine": "eager"}, data=(x, y))
+    result = train(ONE_CLIENT | settings, data=(x, y))
     mean, deviation = torch.tensor([[0.4, 0.5, 0.6], [0.2, 0.25, 0.3]], dtype=torch.float64)
     pixels = (x - mean.view(3, 1, 1)) / deviation.view(3, 1, 1)
     options = {"num_labels": 3, "ignore_mismatched_sizes": True}
@@ -262,13 +265,19 @@ def test_a_folder_that_cannot_be_used(shelf, tmp_path, spoil, message):
     assert not (tmp_path / "ran").exists()
 
 
-def test_an_encoder_is_no_language_model(shelf, tmp_path):
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.BertConfig(vocab_size=24, intermediate_size=8, **sizes)
-    folder = shutil.copytree(shelf / "encoder", tmp_path / "bert")
-    transformers.BertForMaskedLM(config).save_pretrained(folder)
+def test_an_encoder_is_no_language_model(shelf):
     with pytest.raises(InputError, match="sees the tokens"):
-        train(predicting(shelf) | {"model.name": str(folder)})
+        train(predicting(shelf, "bert"))
+
+
+def test_a_pooler_that_the_folder_lacks_trains_with_the_head(shelf):
+    settings = ModelSettings(
+        name=str(shelf / "bert"), task="text-classification", lora=2, lora_alpha=2
+    )
+    parameters = build_module(settings, (4,), 2).named_parameters()
+    trained = {name for name, p in parameters if p.requires_grad and ".encoder." not in name}
+    layers = "bert.pooler.dense", "classifier"
+    assert trained == {f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")}
 
 
 def test_a_missing_extra_is_one_line(monkeypatch):

@@ -33,7 +33,7 @@ class RoundCost:
     bytes_up: int  # the round's, weights included
     bytes_down: int
     seconds: float
-    sends_input: bool
+    sends_input: bool  # by a skip connection, or as a language model's labels
 
 
 def round_cost(setup: Setup, speeds: Speeds, round_index: int = 0) -> RoundCost:
@@ -76,6 +76,7 @@ class _Round:
         server = sum(step.server for step in steps)
         learning = size_of(trainable) * (1 + len(self._job.optimizer.moments))
         activations = max(self._activations(nodes, batch) for batch in shapes)
+        labels_are_rows = self._tail is None and are_tokens(self._job.federation.rows.y)
         return RoundCost(
             cut=cut,
             client_parameters=sum(t.numel() for t in held.values() if isinstance(t, nn.Parameter)),
@@ -90,7 +91,7 @@ class _Round:
             bytes_up=up + weights * len(visits),
             bytes_down=down + weights * len(visits),
             seconds=self._seconds(visits, weights, is_split=division is not None),
-            sends_input=division is not None and division.sends_input,
+            sends_input=division is not None and (division.sends_input or labels_are_rows),
         )
 
     def _step(self, division: Division | None, nodes: list[fx.Node], batch: Batch) -> Step:

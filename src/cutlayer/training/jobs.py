@@ -6,6 +6,7 @@ import torch
 
 from cutlayer.data import Federation, Source, federate
 from cutlayer.engines import Choice, Job, Optimizer
+from cutlayer.engines.losses import are_tokens
 from cutlayer.errors import InputError
 from cutlayer.experiment import Experiment, TrainSettings
 from cutlayer.methods import Placement
@@ -65,6 +66,11 @@ def job_notes(job: Job, choice: Choice) -> Iterator[str]:
         yield (
             f"With the cut after {job.split.cut!r}, rows reach the server without passing through "
             "any layer. Cut later if it must not see them."
+        )
+    if job.split and not job.split.tail and are_tokens(job.federation.rows.y):
+        yield (
+            "A language model's labels are its texts, so the server reads them. "
+            "Set model.tail to keep them on the client."
         )
     if choice.fallback:
         yield f"The eager engine runs this model, as {choice.fallback}."

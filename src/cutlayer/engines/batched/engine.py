@@ -35,6 +35,8 @@ class BatchedEngine(Simulation):
         super().__init__(job)
         if job.network.ragged:
             raise NotStackableError("its batches of text differ in length")
+        if job.network.blocks:
+            raise NotStackableError("a stack would repeat its pretrained weights")
         start = job.network.start()
         self._device = job.network.example.device.type
         self._model_bytes = size_of(start)

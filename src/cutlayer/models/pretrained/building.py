@@ -42,12 +42,12 @@ def build_pretrained(settings: ModelSettings, shape: Shape, outputs: int) -> nn.
             config.pad_token_id = feed.pad_token
         if settings.task != "language-model":
             config.num_labels, config.problem_type = outputs, None
-        model, new = _loaded(settings, folder, config)
+        model: nn.Module = _loaded(settings, folder, config)
     attach(model, feed)
     if settings.task == "language-model":
         _require_causal(model, name)
     if settings.lora:
-        _add_lora(model, settings, new)
+        _add_lora(model, settings)
     return model
 
 
@@ -61,8 +61,7 @@ def blocks_of(model: nn.Module) -> frozenset[str]:
     return frozenset(name for name, part in numbered if layers(part) > 1)
 
 
-def _loaded(settings: ModelSettings, folder: Path, config: Any) -> tuple[nn.Module, set[str]]:
-    """The model, and the names of the tensors that the folder does not have for it."""
+def _loaded(settings: ModelSettings, folder: Path, config: Any) -> Any:
     import transformers
 
     kind = getattr(transformers, _CLASSES[str(settings.task)])
@@ -87,13 +86,12 @@ def _loaded(settings: ModelSettings, folder: Path, config: Any) -> tuple[nn.Modu
     )
     misfits = (item if isinstance(item, str) else item[0] for item in found["mismatched_keys"])
     new = {*found["missing_keys"], *misfits}
-    body = f"{model.base_model_prefix}."
-    if lacking := sorted(name for name in new if name.startswith(body) and "pooler" not in name):
+    if lacking := sorted(new - _head(model, settings)):
         raise InputError(
             f"model.name: the weights of {settings.name} do not fit its config.json: "
             f"{len(lacking)} tensors are missing or have another shape, such as {lacking[0]}."
         )
-    return model, new
+    return model
 
 
 def _require_causal(model: nn.Module, name: str) -> None:
@@ -107,19 +105,24 @@ def _require_causal(model: nn.Module, name: str) -> None:
         )
 
 
-def _add_lora(model: Any, settings: ModelSettings, new: set[str]) -> None:
-    """Only the adapters then train, with a classifier's head and whatever else is new."""
+def _head(model: Any, settings: ModelSettings) -> set[str]:
+    """The names of a classifier's last parameters, which may start afresh and always train."""
+    if settings.task == "language-model":
+        return set()
+    names, body = (name for name, _ in model.named_parameters()), f"{model.base_model_prefix}."
+    return {name for name in names if not name.startswith(body) or ".pooler." in name}
+
+
+def _add_lora(model: Any, settings: ModelSettings) -> None:
+    """Only the adapters and the head then train."""
     import peft
 
-    names = [name for name, _ in model.named_parameters()]
-    trained = new.intersection(names)
-    if settings.task != "language-model":
-        trained |= {name for name in names if not name.startswith(f"{model.base_model_prefix}.")}
+    head = _head(model, settings)
     config = peft.LoraConfig(
         r=settings.lora,
         lora_alpha=settings.lora_alpha,
         target_modules=settings.lora_targets or "all-linear",
-        exclude_modules="|".join(re.escape(n.rpartition(".")[0]) for n in sorted(trained)) or None,
+        exclude_modules="|".join(re.escape(n.rpartition(".")[0]) for n in sorted(head)) or None,
     )
     try:
         with warnings.catch_warnings(action="ignore"):  # of GPT-2's layout, which it handles
@@ -128,8 +131,8 @@ def _add_lora(model: Any, settings: ModelSettings, new: set[str]) -> None:
         layers = (name for name, p in model.base_model.named_parameters() if p.ndim > 1)
         kinds = dict.fromkeys(name.split(".")[-2] for name in layers if "." in name)
         raise InputError(
-            f"model.lora_targets: peft gave {describe(error):.200} "
+            f"model.lora_targets: peft gave {describe(error).partition('. ')[0]}. "
             f"Name layers among {', '.join(kinds)}."
         ) from error
-    for name in trained:
+    for name in head:
         model.get_parameter(name).requires_grad_()
