@@ -1,6 +1,6 @@
 """`cutlayer cuts`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -8,27 +8,26 @@ import cutlayer
 from cutlayer.cli.options import File, Set, overrides_of
 from cutlayer.cli.output import guarded, show_summary, show_table
 
-
-def _speed(unit: str, meaning: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(metavar=unit, help=meaning)
-    return option
+Bandwidth = Annotated[float | None, typer.Option(metavar="MBIT/S", help="Of each client's link.")]
+Latency = Annotated[float | None, typer.Option(metavar="MS", help="To the server and back.")]
+Speed = Annotated[float | None, typer.Option(metavar="GFLOP/S", help="What it sustains.")]
 
 
 def cuts(
     file: File,
     changes: Set = None,
-    bandwidth: Annotated[float | None, _speed("MBIT/S", "Of each client's link, each way.")] = None,
-    latency: Annotated[float | None, _speed("MS", "To the server and back.")] = None,
-    client_speed: Annotated[float | None, _speed("GFLOP/S", "Of each client.")] = None,
-    server_speed: Annotated[float | None, _speed("GFLOP/S", "Of the one server.")] = None,
+    bandwidth: Bandwidth = None,
+    latency: Latency = None,
+    client_speed: Speed = None,
+    server_speed: Speed = None,
     json: Annotated[bool, typer.Option("--json", help="Print the costs as JSON.")] = False,
 ) -> None:
     """List the cut points and what each costs."""
     given = {"bandwidth": bandwidth, "latency": latency}
     given |= {"client_speed": client_speed, "server_speed": server_speed}
-    speeds = {name: value for name, value in given.items() if value is not None}
+    speeds: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
     with guarded():
-        found = cutlayer.cuts(file, overrides=overrides_of(changes), **speeds)  # type: ignore[arg-type]
+        found = cutlayer.cuts(file, overrides=overrides_of(changes), **speeds)
     for note in found.notes:
         typer.echo(note, err=True)
     if json:

@@ -64,9 +64,8 @@ class Profile:
 def _extended(probed: Sequence[Indices], size: int) -> Indices:
     """Newton's forward differences, which stay in whole numbers."""
     (first, second, third), steps = probed, size - _PROBES[0]
-    return (
-        first + steps * (second - first) + steps * (steps - 1) // 2 * (third - 2 * second + first)
-    )
+    curve: Indices = steps * (steps - 1) // 2 * (third - 2 * second + first)
+    return first + steps * (second - first) + curve
 
 
 def _measured(network: Network, batch: Batch) -> Indices:
