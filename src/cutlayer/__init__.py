@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from cutlayer.api import (
         Predictions,
         Result,
+        audit_privacy,
         cut_points,
         cuts,
         demo,
@@ -27,6 +28,7 @@ __all__ = [
     "Predictions",
     "Result",
     "RunError",
+    "audit_privacy",
     "cut_points",
     "cuts",
     "demo",

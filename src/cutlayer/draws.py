@@ -47,6 +47,11 @@ def uniform(key: Key, count: int) -> NDArray[np.float64]:
     return (_bits(key).random_raw(count) >> np.uint64(11)) * 2.0**-53
 
 
+def normal(key: Key, like: torch.Tensor) -> torch.Tensor:
+    """Standard normal numbers, in a tensor's shape and type, and on its device."""
+    return torch.from_numpy(generator(key).standard_normal(tuple(like.shape))).to(like)
+
+
 def permutation(key: Key, count: int) -> Indices:
     return np.argsort(uniform(key, count), kind="stable")
 

@@ -146,7 +146,10 @@ def test_the_starter_is_valid_with_its_options_switched_on():
     "file", sorted(ROOT.glob("examples/**/*.toml")), ids=lambda file: file.name
 )
 def test_the_examples_are_valid(file):
-    assert load_grid(file, {}, settings_faults).cells
+    def faults(experiment):  # but for data that the user fetches
+        return (fault for fault in settings_faults(experiment) if "no file" not in fault.message)
+
+    assert load_grid(file, {}, faults).cells
 
 
 def test_the_reference_lists_exactly_the_settings():

@@ -1,6 +1,7 @@
 """The public functions, which `cutlayer` re-exports."""
 
-from cutlayer.api.cuts import cut_points, cuts
+from cutlayer.api.auditing import audit_privacy
+from cutlayer.api.cutting import cut_points, cuts
 from cutlayer.api.measuring import measure_bounds, measure_stability
 from cutlayer.api.predicting import Predictions, predict
 from cutlayer.api.reporting import report
@@ -11,6 +12,7 @@ from cutlayer.api.starter import init
 __all__ = [
     "Predictions",
     "Result",
+    "audit_privacy",
     "cut_points",
     "cuts",
     "demo",

@@ -25,7 +25,6 @@ class Result:
     def __init__(self, folder: str | PathLike[str]) -> None:
         self.folder = Path(folder)
         self._files = RunFolder(self.folder)
-        vars(self._files).update(exported=self.folder / "transformers")
         summary = self._files.read_summary()
         if summary is None:
             raise InputError(f"{self.folder} holds no finished run: it has no summary.json.")

@@ -83,20 +83,21 @@ def init(name: Annotated[Path, typer.Argument(metavar="[NAME]")] = Path("experim
     typer.echo(f"Wrote {path}. Train it with: cutlayer run {shlex.quote(str(path))}")
 
 
-@app.command()
-def run(
-    file: File,
-    out: Out = None,
-    changes: Set = None,
-    resume: Resume = False,
-    json: Json = False,
-    no_report: NoReport = False,
-    workers: Workers = None,
-    ray: Ray = None,
-) -> None:
-    """Train one experiment, or its whole [sweep]."""
-    options = {"out": out, "resume": resume, "workers": workers, "ray": ray}
-    _train("run", file, changes=changes, json=json, no_report=no_report, **options)
+def _running(function: str) -> Callable[..., None]:
+    def command(
+        file: File,
+        out: Out = None,
+        changes: Set = None,
+        resume: Resume = False,
+        json: Json = False,
+        no_report: NoReport = False,
+        workers: Workers = None,
+        ray: Ray = None,
+    ) -> None:
+        options = {"out": out, "resume": resume, "workers": workers, "ray": ray}
+        _train(function, file, changes=changes, json=json, no_report=no_report, **options)
+
+    return command
 
 
 def _measuring(function: str) -> Callable[..., None]:
@@ -117,11 +118,15 @@ def _measuring(function: str) -> Callable[..., None]:
     return command
 
 
+app.command("run", help="Train one experiment, or its whole [sweep].")(_running("run"))
 app.command("stability", help="Measure stability and the generalisation gap.")(
     _measuring("measure_stability")
 )
 app.command("bounds", help="Put the bounds beside the measured values.")(
     _measuring("measure_bounds")
+)
+app.command("audit", help="Try to rebuild private inputs. FILE may be a trained run's folder.")(
+    _running("audit_privacy")
 )
 app.command()(cuts)
 app.command()(predict)

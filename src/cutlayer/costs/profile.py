@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from cutlayer.draws import Indices
-from cutlayer.engines.link import size_of
+from cutlayer.engines.link import size_across_the_cut, size_of
 from cutlayer.engines.noise import StepNoise
 from cutlayer.models import Network, tensors_in
 from cutlayer.plan import Visit
@@ -32,6 +32,8 @@ class Batch(NamedTuple):
 class Load(NamedTuple):
     value_bytes: int
     gradient_bytes: int  # of those values that need a gradient
+    link_value_bytes: int  # those two as the link would carry them
+    link_gradient_bytes: int
     saved_bytes: int  # kept for the backward pass
     forward: int  # floating-point operations, in matrix products and convolutions
     backward: int
@@ -40,10 +42,13 @@ class Load(NamedTuple):
 class Profile:
     """Each cost is at most quadratic in a batch's rows and in its width, so tiny batches fix it."""
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, precision: str = "full") -> None:
         self._places = {node: at for at, node in enumerate(network.trace.whole.code.graph.nodes)}
         widths = _PROBES if network.ragged else (0,)
-        probes = [[_measured(network, Batch(rows, width)) for rows in _PROBES] for width in widths]
+        probes = [
+            [_measured(network, Batch(rows, width), precision) for rows in _PROBES]
+            for width in widths
+        ]
 
         def loads(batch: Batch) -> Indices:
             by_width = [_extended(by_rows, batch.rows) for by_rows in probes]
@@ -68,7 +73,7 @@ def _extended(probed: Sequence[Indices], size: int) -> Indices:
     return first + steps * (second - first) + curve
 
 
-def _measured(network: Network, batch: Batch) -> Indices:
+def _measured(network: Network, batch: Batch, precision: str) -> Indices:
     """(node, field of `Load`)."""
     x = network.example[torch.arange(batch.rows) % len(network.example)]
     if network.ragged:
@@ -76,15 +81,18 @@ def _measured(network: Network, batch: Batch) -> Indices:
     weights = network.start()
     for name in network.inventory.trainable:
         weights[name].requires_grad_()
-    meter = _Meter(network.trace.whole.code, [*weights.values(), *network.module.parameters()])
+    meter = _Meter(
+        network.trace.whole.code, [*weights.values(), *network.module.parameters()], precision
+    )
     with meter.counter, torch.autograd.graph.saved_tensors_hooks(meter.save, lambda saved: saved):
         meter.run(weights, StepNoise(Visit("", ("profile",), [], []), 0), x)
     return np.array(meter.loads, np.int64)
 
 
 class _Meter(fx.Interpreter):
-    def __init__(self, code: fx.GraphModule, weights: list[Tensor]) -> None:
+    def __init__(self, code: fx.GraphModule, weights: list[Tensor], precision: str) -> None:
         super().__init__(code)
+        self._precision = precision
         self.counter = FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION)
         self.loads: list[Load] = []
         # Held here, so that no later tensor takes the address of one that was counted.
@@ -105,8 +113,7 @@ class _Meter(fx.Interpreter):
         forward = self.counter.get_total_flops() - operations
         # Going back, a product is repeated once for each of its two factors that needs a gradient.
         factors = min(2, sum(tensor.requires_grad and tensor.ndim > 1 for tensor in operands))
-        awaiting = size_of([tensor for tensor in tensors_in(value) if tensor.requires_grad])
-        self.loads.append(
-            Load(size_of(value), awaiting, self._saved - saved, forward, forward * factors)
-        )
+        both = value, [tensor for tensor in tensors_in(value) if tensor.requires_grad]
+        sizes = [*map(size_of, both), *(size_across_the_cut(one, self._precision) for one in both)]
+        self.loads.append(Load._make([*sizes, self._saved - saved, forward, forward * factors]))
         return value

@@ -53,7 +53,7 @@ def cut_costs(setup: Setup, speeds: Speeds, round_index: int = 0) -> list[RoundC
 class _Round:
     def __init__(self, setup: Setup, speeds: Speeds, round_index: int) -> None:
         self._setup, self._speeds, self._job = setup, speeds, setup.job
-        self._profile = Profile(self._job.network)
+        self._profile = Profile(self._job.network, setup.experiment.link.precision)
         self._batches = [_batches(self._job, visit) for visit in setup.visits(round_index)]
         self._tail = setup.experiment.model.tail if self._job.split else None
         self.divisions = divisions(self._job.network, self._tail)
@@ -102,11 +102,13 @@ class _Round:
         front, back, tail, sent, returned = (self._profile.total(part, batch) for part in parts)
         trips: tuple[tuple[int, int], ...]
         if self._tail is None:
-            trips = ((sent.value_bytes + _label_bytes(self._job, batch), sent.gradient_bytes),)
+            trips = (
+                (sent.link_value_bytes + _label_bytes(self._job, batch), sent.link_gradient_bytes),
+            )
         else:
             trips = (
-                (sent.value_bytes, returned.value_bytes),
-                (returned.gradient_bytes, sent.gradient_bytes),
+                (sent.link_value_bytes, returned.link_value_bytes),
+                (returned.link_gradient_bytes, sent.link_gradient_bytes),
             )
         uses = self._setup.experiment.method.reuse if self._setup.method.shares_server else 1
         return Step(

@@ -3,9 +3,9 @@
 from cutlayer.engines.choice import Choice, choose_engine
 from cutlayer.engines.interface import Correction, Engine, Start, Trained
 from cutlayer.engines.job import Job
-from cutlayer.engines.link import Tally
 from cutlayer.engines.optimizer import Learner, Optimizer
 from cutlayer.engines.queries import Scores, score
+from cutlayer.engines.tally import Tally
 
 __all__ = [
     "Choice",

@@ -8,17 +8,26 @@ from torch import Tensor
 
 from cutlayer.engines.backward import as_inputs, awaiting_gradient
 from cutlayer.engines.interface import Correction, Start, Trained, starting_weights
-from cutlayer.engines.link import Link, Tally, copied
+from cutlayer.engines.job import Job
+from cutlayer.engines.link import Link, Listener, copied
 from cutlayer.engines.losses import step_losses
 from cutlayer.engines.noise import StepNoise
 from cutlayer.engines.optimizer import Learner
 from cutlayer.engines.party import Party
 from cutlayer.engines.simulation import Simulation
+from cutlayer.engines.tally import Tally
+from cutlayer.experiment import LinkSettings
 from cutlayer.models import Holding, Weights, twin_count
 from cutlayer.plan import Visit
 
 
 class EagerEngine(Simulation):
+    def __init__(
+        self, job: Job, link: LinkSettings | None = None, listener: Listener | None = None
+    ) -> None:
+        super().__init__(job)
+        self._link, self._listener = link or LinkSettings(), listener
+
     def visit(
         self, visits: Sequence[Visit], start: Start, correction: Correction | None = None
     ) -> Iterator[Trained]:
@@ -55,7 +64,7 @@ class EagerEngine(Simulation):
 
     def _twins(self, weights: Weights, others: Weights) -> Iterator[tuple[Weights, Link]]:
         for twin in range(twin_count(weights or others)):
-            link = Link(Tally() if twin else self._tally)
+            link = Link(Tally() if twin else self._tally, self._link, self._listener)
             yield {name: tensor[twin] for name, tensor in weights.items()}, link
 
     def _batch(self, visit: Visit, step: int) -> tuple[Tensor, Tensor]:
@@ -95,30 +104,33 @@ class EagerEngine(Simulation):
         split = self._job.split
         assert split
         x, y = self._batch(visit, step)
-        noise, lr = StepNoise(visit, step), visit.rates[step]
-        activations = client.forward(split.front, noise, x.clone())
-        sent, kept = split.parted(activations)
+        noise, lr, key = StepNoise(visit, step), visit.rates[step], (*visit.key, "gradients", step)
 
-        received, labels = link.up((sent, None if split.tail else y))
+        def front() -> tuple[Sequence[Any], Sequence[Any]]:
+            sent, kept = split.parted(client.forward(split.front, noise, x.clone()))
+            return link.clip_activations(sent), kept
+
+        sent, kept = front()
+        received = link.send_activations(sent, (*visit.key, "activations", step))
         inputs, leaves = as_inputs(received, awaiting_gradient(sent))
         outputs = server.forward(split.back, noise, *inputs)
         if split.tail:
             own, own_leaves = as_inputs(copied(kept), awaiting_gradient(kept))
-            returned, returned_leaves = as_inputs(link.down(outputs), awaiting_gradient(outputs))
+            returned, returned_leaves = as_inputs(
+                link.send("outputs", outputs), awaiting_gradient(outputs)
+            )
             (output,) = client.forward(split.tail, noise, *own, *returned)
             at_tail = self._from_loss(client, output, y, link, [*own_leaves, *returned_leaves])
             at_kept, at_returned = at_tail[: len(own_leaves)], at_tail[len(own_leaves) :]
-            at_cut = server.backward(outputs, link.up(at_returned), leaves)
+            at_returned = link.send_loss_gradients("tail gradients", at_returned, key)
+            at_cut = link.send("cut gradients", server.backward(outputs, at_returned, leaves))
         else:
-            assert labels is not None
-            at_kept, at_cut = [], self._from_loss(server, outputs[0], labels, link, leaves)
+            at_cut = self._from_loss(server, outputs[0], link.send("labels", y), link, leaves)
+            at_kept, at_cut = [], link.send_loss_gradients("cut gradients", at_cut, key)
         server.update(lr * server_pace)
 
-        slopes = [*link.down(at_cut), *at_kept]
         for use in range(reuse):
-            if use:
-                activations = client.forward(split.front, noise, x.clone())
-            client.backward(activations, slopes)
+            client.backward(front() if use else (sent, kept), [*at_cut, *at_kept])
             client.update(lr)
 
     def _from_loss(

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from cutlayer.engines.link import Tally
 from cutlayer.engines.optimizer import Learner
+from cutlayer.engines.tally import Tally
 from cutlayer.models import Weights
 from cutlayer.plan import Visit
 

@@ -1,60 +1,34 @@
-"""The one way between a client and the server, where bytes are counted."""
+"""The one way between a client and the server, where bytes are counted, packed and noised."""
 
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from cutlayer.draws import Key
+from cutlayer.engines.stages import Packed, clipped, noised, packed_bytes
+from cutlayer.engines.tally import Tally
+from cutlayer.experiment import LinkSettings
 from cutlayer.models import tensors_in
 
 Message = TypeVar("Message")
-_MOST_UNSUMMED = 256
+Kind = Literal["activations", "labels", "outputs", "tail gradients", "cut gradients", "update"]
+Listener = Callable[[Kind, Any], None]
+"""Is told what arrives, and nothing else."""
+
+_UPWARDS = ("activations", "labels", "tail gradients")
 
 
-@dataclass
-class Tally:
-    """What some training cost and scored. With twins, it is the first twin's."""
-
-    bytes_up: int = 0
-    bytes_down: int = 0
-    _losses: list[Tensor] = field(default_factory=list)
-    _rows: int = 0
-
-    @property
-    def mean_loss(self) -> float:
-        return float(self._total()) / self._rows
-
-    def add_losses(self, losses: Tensor, rows: int | None = None) -> None:
-        """One for each row, or sums over so many `rows`.
-
-        They are added up in bulk, since at every step that would cost as much as a small layer.
-        """
-        self._losses.append(losses.flatten())
-        self._rows += rows or losses.numel()
-        if len(self._losses) == _MOST_UNSUMMED:
-            self._losses = [self._total()]
-
-    def add(self, other: "Tally") -> None:
-        self.bytes_up += other.bytes_up
-        self.bytes_down += other.bytes_down
-        self._losses.append(other._total())
-        self._rows += other._rows
-
-    def _total(self) -> Tensor:
-        return torch.cat(self._losses).sum(0, keepdim=True, dtype=torch.float64)
-
-
-def size_of(message: object) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(message))
-
-
+@dataclass(frozen=True)
 class Link:
     """Delivers copies, which share no memory and no autograd history with what was sent."""
 
-    def __init__(self, tally: Tally) -> None:
-        self.tally = tally
+    tally: Tally
+    settings: LinkSettings = field(default_factory=LinkSettings)
+    listener: Listener | None = None
 
     def up(self, message: Message) -> Message:
         self.tally.bytes_up += size_of(message)
@@ -63,6 +37,69 @@ class Link:
     def down(self, message: Message) -> Message:
         self.tally.bytes_down += size_of(message)
         return copied(message)
+
+    def clip_activations(self, activations: Message) -> Message:
+        """Apart from sending them, since the client backpropagates through it."""
+        most = self.settings.activation_clip
+        return _each_value(activations, lambda t: clipped(t, most)) if most else activations
+
+    def send_activations(self, message: Message, key: Key) -> Message:
+        """Once they are clipped."""
+        deviation = self.settings.activation_noise * self.settings.activation_clip
+        keys = ((*key, index) for index in itertools.count())
+        if deviation:
+            message = _each_value(message, lambda t: noised(t, deviation, next(keys)))
+        return self.send("activations", message)
+
+    def send_loss_gradients(self, kind: Kind, gradients: Message, key: Key) -> Message:
+        """Those that leave the party with the labels. The clip is for one row's own loss."""
+        keys = ((*key, index) for index in itertools.count())
+
+        def defended(gradient: Tensor) -> Tensor:
+            most = self.settings.gradient_clip / len(gradient)
+            return noised(clipped(gradient, most), most * self.settings.gradient_noise, next(keys))
+
+        clips = self.settings.gradient_clip
+        return self.send(kind, _each_value(gradients, defended) if clips else gradients)
+
+    def send(self, kind: Kind, message: Message) -> Message:
+        """Across the cut."""
+        carry, precision = self.up if kind in _UPWARDS else self.down, self.settings.precision
+
+        def carried(tensor: Tensor) -> Tensor:
+            if precision == "full" or kind == "labels" or not _holds_values(tensor):
+                return carry(tensor)
+            return carry(Packed.of(tensor.detach(), precision)).unpacked(tensor)
+
+        arrived: Message = tree_map_only(Tensor, carried, message)
+        if self.listener:
+            self.listener(kind, copied(arrived))
+        return arrived
+
+
+def _holds_values(tensor: Tensor) -> bool:
+    """Unlike indices, and masks that stand for minus infinity."""
+    return tensor.is_floating_point() and tensor.numel() > 0 and bool(tensor.min() > -1e30)
+
+
+def _each_value(message: Message, change: Callable[[Tensor], Tensor]) -> Message:
+    changed: Message = tree_map_only(
+        Tensor, lambda t: change(t) if _holds_values(t) else t, message
+    )
+    return changed
+
+
+def size_of(message: object) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(message))
+
+
+def size_across_the_cut(message: object, precision: str) -> int:
+    return sum(
+        packed_bytes(tensor, precision)
+        if precision != "full" and _holds_values(tensor)
+        else tensor.nbytes
+        for tensor in tensors_in(message)
+    )
 
 
 def copied(message: Message) -> Message:

@@ -74,5 +74,6 @@ def _adam(weight: Tensor, gradient: Tensor, slots: Weights, name: str, lr: float
     steps = int(slots[f"{name}:steps"].add_(1).max())
     mean = slots[f"{name}:mean"].lerp_(gradient, 1 - first)
     square = slots[f"{name}:square"].mul_(second).addcmul_(gradient, gradient, value=1 - second)
-    scale = square.sqrt().div_(math.sqrt(1 - second**steps)).add_(_EPSILON)
+    # Not `sqrt`, which is ten times slower on a CPU where many values are zero.
+    scale = square.rsqrt().reciprocal_().div_(math.sqrt(1 - second**steps)).add_(_EPSILON)
     weight.addcdiv_(mean, scale, value=-lr / (1 - first**steps))

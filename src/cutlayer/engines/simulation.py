@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from cutlayer.engines.job import Job
-from cutlayer.engines.link import Link, Tally
+from cutlayer.engines.link import Link
 from cutlayer.engines.queries import QUESTIONS
+from cutlayer.engines.tally import Tally
 from cutlayer.models import Weights
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cutlayer.engines.interface import Correction, Engine, Start, Trained, starting_weights
-from cutlayer.engines.link import Tally, copied, size_of
+from cutlayer.engines.link import copied, size_of
+from cutlayer.engines.tally import Tally
 from cutlayer.models import Weights
 from cutlayer.plan import Visit
 

@@ -7,7 +7,9 @@ from cutlayer.experiment.model_settings import ModelSettings
 from cutlayer.experiment.settings import (
     IN_MEMORY,
     KEYS,
+    AuditSettings,
     Experiment,
+    LinkSettings,
     MethodSettings,
     TrainSettings,
 )
@@ -16,11 +18,13 @@ from cutlayer.experiment.validation import Fault, validate
 __all__ = [
     "IN_MEMORY",
     "KEYS",
+    "AuditSettings",
     "Cell",
     "DataSettings",
     "Experiment",
     "Fault",
     "Grid",
+    "LinkSettings",
     "MethodSettings",
     "ModelSettings",
     "TrainSettings",

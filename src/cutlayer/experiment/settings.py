@@ -6,7 +6,7 @@ from pydantic import Field
 
 from cutlayer.experiment.data_settings import DataSettings
 from cutlayer.experiment.model_settings import ModelSettings
-from cutlayer.experiment.section import Count, Positive, Section, Share, Text, Whole
+from cutlayer.experiment.section import Count, NotNegative, Positive, Section, Share, Text, Whole
 
 # What `data.source`, `data.test` and `model.name` hold when the API was handed the object itself.
 IN_MEMORY = "<python>"
@@ -17,9 +17,9 @@ class MethodSettings(Section):
     weighting: Literal["size", "equal", "aflam-client", "aflam-parameter"] = "size"
     decay: Share = 0.9
     cap: Annotated[float, Field(ge=1)] = 10.0
-    mu: Annotated[float, Field(ge=0)] = 0.01
+    mu: NotNegative = 0.01
     order: Literal["step", "client"] = "step"
-    server_lr: Annotated[float, Field(ge=0)] | None = None
+    server_lr: NotNegative | None = None
     reuse: Count = 1
     topology: Literal["ring", "complete"] = "ring"
     gradient_draws: Annotated[Count, Field(le=1000)] = 10
@@ -43,7 +43,7 @@ class TrainSettings(Section):
     k0: Positive = 100.0
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     momentum: Share = 0.0
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    weight_decay: NotNegative = 0.0
     loss: Literal["cross-entropy", "mse"] = "cross-entropy"
     sampling: Literal["uniform", "size"] = "uniform"
     aggregation: Literal["renormalised", "partial", "unbiased"] = "renormalised"
@@ -69,12 +69,45 @@ class TrainSettings(Section):
         return round((0.01 if self.loss == "mse" else 0.05) * (1 - self.momentum), 12)
 
 
+class LinkSettings(Section):
+    """Each noise is a standard deviation, as a multiple of its clip. A clip of 0 is none."""
+
+    precision: Literal["full", "fp16", "int8"] = "full"
+    activation_clip: NotNegative = 0.0
+    activation_noise: NotNegative = 0.0
+    gradient_clip: NotNegative = 0.0
+    gradient_noise: NotNegative = 0.0
+    update_clip: NotNegative = 0.0
+    update_noise: NotNegative = 0.0
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+
+    @property
+    def changes_the_cut(self) -> bool:
+        return bool(self.precision != "full" or self.activation_clip or self.gradient_clip)
+
+
+Attack = Literal["analytic", "cosine", "dlg", "activations", "labels", "membership"]
+
+
+class AuditSettings(Section):
+    attacks: Annotated[list[Attack], Field(min_length=1)] | None = None
+    budget: Annotated[Count, Field(le=1_000_000)] = 600
+    examples: Annotated[Count, Field(le=512)] = 8
+    local_steps: Count | None = None
+    batch_size: Count | None = None
+    weights: Literal["start", "trained"] | None = None
+    cuts: Literal["own", "every"] = "own"
+    scalings: list[Literal["scaled-client", "scaled-parameter"]] = Field(default=[])
+
+
 class Experiment(Section):
     seed: Whole = 0
     data: DataSettings
     model: ModelSettings = ModelSettings()
     method: MethodSettings = MethodSettings()
     train: TrainSettings = TrainSettings()
+    link: LinkSettings = LinkSettings()
+    audit: AuditSettings = AuditSettings()
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""

@@ -79,6 +79,10 @@ def _conflicts(experiment: Experiment) -> Iterator[Fault]:
     data, train = experiment.data, experiment.train
     if train.local_steps and train.local_epochs:
         yield Fault((), "train.local_steps and train.local_epochs are both set. Keep one.")
+    for stage in ("activation", "gradient", "update"):
+        clip, noise = f"{stage}_clip", f"{stage}_noise"
+        if getattr(experiment.link, noise) and not getattr(experiment.link, clip):
+            yield Fault((f"link.{clip}",), f"link.{noise} is a multiple of link.{clip}. Set that.")
     if (data.holdout or 0) + data.validation >= 1:
         yield Fault((), "data.holdout and data.validation leave no rows to train on.")
     if data.clients and (train.clients_per_round or 0) > data.clients:

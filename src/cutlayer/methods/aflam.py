@@ -105,12 +105,12 @@ class Rule:
             for name in updates[0].change:
                 yield name, factors(name, [update.change[name] for update in updates])
             return
-        by_client = list(factors("", [_norm(update.change) for update in updates]))
+        by_client = list(factors("", [norm_of(update.change) for update in updates]))
         for name, like in updates[0].change.items():
             yield name, [one.view(-1, *[1] * (like.ndim - 1)).expand_as(like) for one in by_client]
 
 
-def _norm(change: Weights) -> Tensor:
+def norm_of(change: Weights) -> Tensor:
     """For each twin."""
     norms = [
         torch.linalg.vector_norm(tensor[..., None], dim=tuple(range(1, tensor.ndim + 1)))

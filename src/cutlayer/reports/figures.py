@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
 from cutlayer.reports.consortium import consortium_plots
+from cutlayer.reports.leakage import leakage_plots
 from cutlayer.reports.records import Group, Record, Values
 from cutlayer.reports.skew import skew_plots
 from cutlayer.reports.stability import stability_plots
@@ -20,6 +21,7 @@ MOST_GROUPS = 28  # after that the colours and dashes repeat
 
 def plots(groups: Sequence[Group]) -> Iterator[Plot]:
     groups = groups[:MOST_GROUPS]
+    yield from leakage_plots(groups)
     yield from stability_plots(groups)
     yield from consortium_plots(groups)
     seeds = any(len(group.scored) > 1 for group in groups)

@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from cutlayer.reports.figures import MOST_GROUPS, plots
+from cutlayer.reports.leakage import WARNINGS, audited, rebuilt_rows
 from cutlayer.reports.records import Record, group, varying_keys
 from cutlayer.reports.style import house_style, rendered
 from cutlayer.reports.table import tables
@@ -45,7 +46,8 @@ def write_report(
     }
     page = _TEMPLATES.get_template("page.html").render(
         title=_title(settings),
-        tables=tables(groups, sweep),
+        warnings=WARNINGS if audited(groups) else (),
+        tables=tables(groups, sweep) | rebuilt_rows(groups),
         several_seeds=any(len(one.scored) > 1 for one in groups),
         notes=[*sweep.get("notes", ()), *_notes(records, sweep, len(groups))],
         figures=figures,

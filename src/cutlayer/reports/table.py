@@ -7,6 +7,7 @@ import numpy as np
 
 from cutlayer.memory import in_units
 from cutlayer.reports.consortium import consortium_tables
+from cutlayer.reports.leakage import leakage_tables
 from cutlayer.reports.records import Group, Record
 from cutlayer.reports.skew import THIRDS, has_long_tail
 from cutlayer.sweep.tables import comparison_table
@@ -25,6 +26,7 @@ _STATUSES = {"estimated": "estimated constants", "refuted": "published, refuted"
 def tables(groups: Sequence[Group], sweep: Mapping[str, Any]) -> dict[str, list[list[str]]]:
     found = {"Results": results_table(groups)}
     found |= consortium_tables(groups)
+    found |= leakage_tables(groups)
     if sweep.get("comparison"):
         found["Comparison, paired by seed"] = comparison_table(sweep["comparison"])
     if any(has_long_tail(record) for group in groups for record in group.scored):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cutlayer.errors import InputError
+from cutlayer.experiment import Experiment
 from cutlayer.models import Weights
 from cutlayer.stability.applied import BOUNDS, Bound
 from cutlayer.stability.evidence import Evidence, gather
@@ -26,8 +27,8 @@ class Bounding(Measurement):
         if not _outside_the_theory(setup):
             require_room_for_problem(setup)
 
-    def is_done(self, summary: dict[str, Any]) -> bool:
-        return super().is_done(summary) and "bounds" in summary
+    def is_done(self, experiment: Experiment, summary: dict[str, Any]) -> bool:
+        return super().is_done(experiment, summary) and "bounds" in summary
 
     def finish(
         self,
@@ -60,9 +61,11 @@ class Bounding(Measurement):
 
 
 def _outside_the_theory(setup: Setup) -> str | None:
-    network = setup.job.network
+    network, link = setup.job.network, setup.experiment.link
     if not setup.method.has_bounds:
         return f"No bound is known for {setup.experiment.method.name}."
+    if link.update_clip or (setup.job.split and link.changes_the_cut):
+        return "The bounds are for exact gradients, which this link changes."
     if setup.context.adaptive_rule:
         return (
             "The bounds need weights that are fixed before the batches are drawn, and AFLAM's "

@@ -52,7 +52,7 @@ class Measurement(Extension):
         copies = 1 + min(self._count, cohort_size(setup))
         return copies * sum(needs(setup.experiment, setup.method, setup.job).values())
 
-    def is_done(self, summary: dict[str, Any]) -> bool:
+    def is_done(self, experiment: Experiment, summary: dict[str, Any]) -> bool:
         return len(summary.get("twins", ())) == self._count
 
     def finish(

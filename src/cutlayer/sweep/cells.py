@@ -55,7 +55,7 @@ class Work:
         if summary["status"] == "diverged":
             return bool(summary["rounds"] < experiment.train.rounds)
         finished = (summary["status"], summary["rounds"]) == ("complete", experiment.train.rounds)
-        return finished and self.extension.is_done(summary)
+        return finished and self.extension.is_done(experiment, summary)
 
 
 def _failure(error: BaseException) -> Summary:

@@ -20,7 +20,7 @@ from cutlayer.training import storage
 from cutlayer.training.setup import Setup
 
 # A run may go on for longer, and its files may move: their contents are compared instead.
-_FREE_TO_CHANGE = {"train.rounds", "data.source", "data.test", "model.weights"}
+_FREE_TO_CHANGE = ("train.rounds", "data.source", "data.test", "model.weights", "audit.")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,8 @@ class Identity:
         changed = [
             f"{key} was {was!r} and is now {now.settings[key]!r}"
             for key, was in self.settings.items()
-            if key not in _FREE_TO_CHANGE and _portable(was) != _portable(now.settings[key])
+            if not key.startswith(_FREE_TO_CHANGE)
+            and _portable(was) != _portable(now.settings[key])
         ]
         yield from changed
         if not changed and self.data != now.data:

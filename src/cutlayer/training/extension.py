@@ -26,7 +26,7 @@ class Extension:
         """The memory that it takes beyond the run's own."""
         return 0
 
-    def is_done(self, summary: dict[str, Any]) -> bool:
+    def is_done(self, experiment: Experiment, summary: dict[str, Any]) -> bool:
         """Whether a finished run has its results already."""
         return True
 

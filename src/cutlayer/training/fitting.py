@@ -40,8 +40,8 @@ def fit(
         except InputError as refusal:
             refusals += refusal.faults
             continue
-        if settings.weights:
-            load_weights(module, Path(settings.weights))
+        if weights := inputs.located(settings).weights:
+            load_weights(module, Path(weights))
         network = study(module, example, ragged=isinstance(reading.rows, TokenRows))
         if pretrained.is_pretrained(settings.name):
             network = replace(network, blocks=pretrained.blocks_of(module))
@@ -54,7 +54,7 @@ def fit(
 def _example(rows: Rows) -> Tensor:
     """Three rows. Of token ids they hold the extremes, which an embedding must cover."""
     indices = np.arange(3) % len(rows)
-    if rows.dtype == torch.int64:
+    if rows.dtype == torch.int64 and rows.in_memory:
         row_size = rows.x[0].numel()
         indices[1:] = int(rows.x.argmin()) // row_size, int(rows.x.argmax()) // row_size
     if isinstance(rows, TokenRows):  # the longest text decides the memory

@@ -11,7 +11,6 @@ def write_models(setup: Setup, progress: Progress, folder: RunFolder) -> None:
     network = setup.job.network
     model = network.state_dict({name: tensor[0] for name, tensor in progress.output.items()})
     storage.write_tensors(folder.model, model, {"format": "pt"})
-    vars(folder).update(exported=folder.path / "transformers", adapter=folder.path / "adapter")
     write_exports(setup, progress.output, folder)
     if own_tensors := setup.method.own_tensors:
         tensors = {}

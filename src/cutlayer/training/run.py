@@ -21,6 +21,7 @@ from cutlayer.training.loop import first_progress, run_rounds
 from cutlayer.training.machine import repeatable
 from cutlayer.training.models import write_models
 from cutlayer.training.observer import Observer
+from cutlayer.training.privacy import privacy_of, require_accountant
 from cutlayer.training.replicas import with_clients_spread, with_replicas
 from cutlayer.training.setup import Setup, set_up
 from cutlayer.training.summary import summarise
@@ -76,6 +77,7 @@ def _prepared(
     with repeatable(experiment.train.threads, experiment.train.device):
         setup = set_up(experiment, inputs)
         setup = replace(setup, notes=(*notes, *setup.notes))
+        require_accountant(setup)
         extension.check(setup)
         identity = Identity.of(setup)
         changes = list(stored.differences(identity)) if stored else []
@@ -99,7 +101,7 @@ def _train(
     if (
         finished
         and (finished["status"], finished["rounds"]) == ("complete", rounds)
-        and extension.is_done(finished)
+        and extension.is_done(setup.experiment, finished)
     ):
         return finished
 
@@ -126,6 +128,9 @@ def _train(
     write_models(setup, progress, folder)
     outcome = {"status": "complete", **final_scores(setup, progress)}
     summary = summarise(setup, folder, outcome)
+    if privacy := privacy_of(setup):
+        observer.note(privacy["reason"])
+        summary |= {"privacy": privacy, "notes": [*summary["notes"], privacy["reason"]]}
     try:
         summary = extension.finish(setup, progress, summary, folder, observer)
     except RunError as error:
@@ -160,7 +165,7 @@ def _title(setup: Setup) -> str:
     federation, split = setup.job.federation, setup.job.split
     shape = "×".join(map(str, federation.rows.shape))
     task = f"{len(federation.classes)} classes" if federation.classes else "regression"
-    task = setup.experiment.model.task if are_tokens(federation.rows.y) else task
+    task = "language model" if are_tokens(federation.rows.y) else task
     cut = f", cut after {split.cut}" if split and split.cut else ""
     cut += f" and {setup.experiment.model.tail or 'the model'}" if split and split.tail else ""
     return (

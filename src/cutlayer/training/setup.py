@@ -52,7 +52,7 @@ def setup_for(experiment: Experiment, job: Job) -> Setup:
     train, network, federation = experiment.train, job.network, job.federation
     method.check(job)
     require_room(experiment, method, job)
-    choice = choose_engine(train.engine, job)
+    choice = choose_engine(train.engine, job, experiment.link)
     sizes, weighting = federation.sizes, method.weighting_under(experiment)
     return Setup(
         experiment=experiment,
@@ -63,5 +63,14 @@ def setup_for(experiment: Experiment, job: Job) -> Setup:
         context=Context(
             experiment, choice.engine, job.optimizer, network, job.split, sizes, weighting
         ),
-        notes=tuple(job_notes(job, choice)),
+        notes=(*job_notes(job, choice), *_link_notes(experiment, job)),
     )
+
+
+def _link_notes(experiment: Experiment, job: Job) -> Iterator[str]:
+    """A defence that does nothing must not pass for one that works."""
+    link, name = experiment.link, experiment.method.name
+    if link.changes_the_cut and not job.split:
+        yield f"Under {name} there is no cut, so the link's settings for the cut do nothing."
+    if link.update_clip and job.pooled:
+        yield f"Under {name} no update is sent, so link.update_clip and its noise do nothing."

@@ -17,9 +17,10 @@ from cutlayer.engines.batched.program import NotStackableError
 from cutlayer.engines.batched.workers import in_parallel
 from cutlayer.engines.interface import Correction, Start, Trained, starting_weights
 from cutlayer.engines.job import Job
-from cutlayer.engines.link import Tally, size_of
+from cutlayer.engines.link import size_of
 from cutlayer.engines.optimizer import Learner
 from cutlayer.engines.simulation import Simulation
+from cutlayer.engines.tally import Tally
 from cutlayer.models import Weights, tensors_in, twin_count
 from cutlayer.plan import Visit
 

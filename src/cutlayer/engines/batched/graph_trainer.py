@@ -11,9 +11,9 @@ from cutlayer.engines.batched.serving import SplitPrograms
 from cutlayer.engines.batched.tape import Tape
 from cutlayer.engines.interface import Correction
 from cutlayer.engines.job import Job
-from cutlayer.engines.link import Tally
 from cutlayer.engines.losses import stacked_losses
 from cutlayer.engines.optimizer import Learner
+from cutlayer.engines.tally import Tally
 from cutlayer.models import Weights, twin_count
 from cutlayer.plan import Visit
 

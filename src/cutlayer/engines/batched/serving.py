@@ -12,9 +12,9 @@ from cutlayer.engines.batched.check import checked_program, run_alone
 from cutlayer.engines.batched.program import NotStackableError, Slopes
 from cutlayer.engines.batched.tape import Tape
 from cutlayer.engines.job import Job
-from cutlayer.engines.link import Tally
 from cutlayer.engines.losses import stacked_losses
 from cutlayer.engines.optimizer import Learner
+from cutlayer.engines.tally import Tally
 from cutlayer.models import Split
 
 

@@ -14,7 +14,7 @@ from cutlayer.engines.batched.native.steps import take_steps
 from cutlayer.engines.batched.workers import in_parallel
 from cutlayer.engines.interface import Correction
 from cutlayer.engines.job import Job
-from cutlayer.engines.link import Tally
+from cutlayer.engines.tally import Tally
 from cutlayer.models import Weights
 from cutlayer.plan import Visit
 

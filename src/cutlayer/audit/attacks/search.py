@@ -1,0 +1,45 @@
+"""Searching for inputs that lower a loss. Each copy of the stack has a loss of its own."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from cutlayer.audit.attacks.public import Format, Tick
+from cutlayer.engines.optimizer import Learner, Optimizer
+
+Loss = Callable[[], Tensor]
+_CUTS = (3 / 8, 5 / 8, 7 / 8)
+
+
+def by_adam(
+    loss: Loss, leaves: Sequence[Tensor], form: Format, steps: int, tick: Tick, signed: bool
+) -> None:
+    """Steps of 0.1, cut tenfold three times. The first leaf is the inputs, which stay in range."""
+    adam, values = Optimizer("adam"), {str(i): leaf.data for i, leaf in enumerate(leaves)}
+    learner: Learner = adam.start(values, values, 0)
+    for step in range(steps):
+        found = torch.autograd.grad(loss().sum(), list(leaves), materialize_grads=True)
+        gradients = [(g.sign() if signed else g).nan_to_num() for g in found]
+        lr = 0.1 ** (1 + sum(step >= cut * steps for cut in _CUTS))
+        adam.step(learner, dict(zip(values, gradients, strict=True)), lr)
+        values["0"].clamp_(form.low, form.high)
+        tick()
+
+
+def by_lbfgs(loss: Loss, leaves: Sequence[Tensor], form: Format, steps: int, tick: Tick) -> None:
+    """For at most about so many evaluations of the loss."""
+    options = {"history_size": 20, "tolerance_grad": 0, "tolerance_change": 0}
+    lbfgs = torch.optim.LBFGS(
+        leaves, max_iter=steps, max_eval=steps, line_search_fn="strong_wolfe", **options
+    )
+
+    def evaluated() -> Tensor:
+        lbfgs.zero_grad()
+        total = loss().sum()
+        total.backward(inputs=list(leaves))
+        tick()
+        return total
+
+    lbfgs.step(evaluated)
+    leaves[0].data.nan_to_num_().clamp_(form.low, form.high)

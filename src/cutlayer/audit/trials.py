@@ -1,0 +1,234 @@
+"""Each attack in turn: listen, hand the attacker what was heard, and judge what it finds."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cutlayer.audit.attacks import cut, updates
+from cutlayer.audit.attacks.public import Model
+from cutlayer.audit.attacks.unscaling import unscaled
+from cutlayer.audit.judging import Judge
+from cutlayer.audit.listening import (
+    Victim,
+    audited_plan,
+    first_step,
+    listen,
+    true_rows,
+    visits_from,
+)
+from cutlayer.engines import Job, Scores
+from cutlayer.engines.heads import find_head
+from cutlayer.errors import InputError
+from cutlayer.methods.aflam import Rule, Update
+from cutlayer.models import Part, Weights, split, tensors_in
+from cutlayer.models.cutting import offered_cuts
+from cutlayer.plan import Visit
+from cutlayer.training import Observer
+from cutlayer.training.checkpoint import Progress
+from cutlayer.training.evaluation import ask_clients, score_test_rows
+from cutlayer.training.loop import first_progress
+from cutlayer.training.setup import Setup
+
+_LABELS_TRIED, _MOST_VISITS = 500, 200
+
+
+@dataclass(frozen=True)
+class Finding:
+    entry: dict[str, Any]
+    truth: Tensor | None = None  # (row, ...), like `found`
+    found: Tensor | None = None
+
+
+@dataclass
+class Trials:
+    setup: Setup
+    trained: Progress
+    observer: Observer
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge.of(self.setup.job)
+
+    def on_updates(self, attacks: Sequence[str]) -> Iterator[Finding]:
+        at, audit, job = self._weights("start"), self.setup.experiment.audit, self.setup.job
+        victims = self._victims(job, at, audit.examples)
+        heard, (truth, _) = self._overheard(victims, at), true_rows(job, victims)
+        details = {"weights": _name(at), "steps": heard.steps, "rows": heard.rows}
+        cases: list[tuple[dict[str, Any], Weights]] = [({}, heard.changes)]
+        for scaling in audit.scalings:
+            cases += self._scaled(scaling, victims, at)
+        for case, changes in cases:
+            for name in attacks:
+                seen = replace(heard, changes=changes)
+                found = getattr(updates, name)(seen, audit.budget, self._ticker(name))
+                entry = self._entry(name, "update", **details) | case
+                yield self._judged(entry, self.judge.paired(found, truth), truth)
+
+    def on_activations(self) -> Iterator[Finding]:
+        experiment, job, at = self.setup.experiment, self.setup.job, self._weights("trained")
+        assert job.split
+        every = offered_cuts(job.network, experiment.model.tail)
+        for name in every if experiment.audit.cuts == "every" else [job.split.cut]:
+            halves = split(job.network, name, experiment.model.tail)
+            victims = self._victims(replace(job, split=halves), at, experiment.audit.examples, True)
+            sent = (tensors_in(victim.transcript["activations"][0]) for victim in victims)
+            heard = list(map(torch.stack, zip(*sent, strict=True)))
+            known = self._model(halves.front, at), self.judge.form, heard, experiment.link
+            found = cut.activations(*known, experiment.audit.budget, self._ticker(f"cut {name}"))
+            entry = self._entry("activations", "activation", weights=_name(at), cut=name)
+            yield self._judged(entry, found, true_rows(job, victims)[0])
+
+    def on_labels(self) -> Iterator[Finding]:
+        job, at = self.setup.job, self._weights("start")
+        assert job.split and job.split.tail
+        victims, classes = self._victims(job, at, _LABELS_TRIED, True), len(job.federation.classes)
+        guess = partial(cut.labels, job.split.tail, _first(at.state.model), job.loss)
+        messages = (
+            (v.transcript["outputs"][0], v.transcript["tail gradients"][0]) for v in victims
+        )
+        found = torch.stack([guess(*pair, classes) for pair in messages]).cpu()
+        labels = job.federation.rows.y.cpu()
+        truth = labels[np.stack([victim.rows for victim in victims])]
+        commonest = labels[job.pool].bincount().argmax()
+        scores = {"accuracy": found == truth, "blind_accuracy": truth == commonest}
+        entry = self._entry("labels", "gradient", weights=_name(at), examples=truth.numel())
+        yield Finding(entry | {key: float(hits.double().mean()) for key, hits in scores.items()})
+
+    def on_membership(self) -> Iterator[Finding]:
+        """Yeom et al. (2018): a row with a low loss is taken to have been trained on."""
+        from sklearn.metrics import roc_auc_score  # slow to import
+
+        members, others = (
+            Scores.joined(list(ask_clients(self.setup, role, self.trained).values())).losses
+            for role in ("train", "holdout")
+        )
+        others = others if len(others) else score_test_rows(self.setup, self.trained).losses
+        m, n = len(members), len(others)
+        auc = roc_auc_score(np.arange(m + n) < m, -np.concatenate([members, others]))
+        luck = 1.96 * ((m + n + 1) / (12 * m * n)) ** 0.5  # Mann and Whitney's, with no leak
+        entry = self._entry("membership", "activation", "gradient", "update", weights="trained")
+        yield Finding(
+            entry | {"examples": m + n, "auc": float(auc), "blind_auc": 0.5, "luck": luck}
+        )
+
+    def _weights(self, usual: str) -> Progress:
+        wanted = self.setup.experiment.audit.weights or usual
+        return self.trained if wanted == "trained" else first_progress(self.setup)
+
+    def _victims(self, job: Job, at: Progress, rows: int, one_step: bool = False) -> list[Victim]:
+        """The next visits that are like the first, until they have so many rows."""
+        visits: Iterable[Visit] = visits_from(audited_plan(self.setup), at.rounds)
+        visits = list(islice(map(first_step, visits) if one_step else visits, _MOST_VISITS))
+        sizes = list(map(len, visits[0].batches))
+        alike = [visit for visit in visits if list(map(len, visit.batches)) == sizes]
+        return [self._listen(job, visit, at) for visit in alike[: -(-rows // sum(sizes))]]
+
+    def _listen(self, job: Job, visit: Visit, at: Progress) -> Victim:
+        return listen(job, self.setup.experiment.link, visit, at.state.model)
+
+    def _model(self, part: Part, at: Progress) -> Model:
+        made_up = self.judge.form.first_guess(3)
+        return Model(part, {n: t.clone() for n, t in _first(at.state.model).items()}, [made_up])
+
+    def _change(self, victim: Victim, at: Progress) -> Weights:
+        (sent,), names = victim.transcript["update"], self.setup.job.network.inventory.trainable
+        return {name: sent[name] - at.state.model[name] for name in names}
+
+    def _overheard(self, victims: Sequence[Victim], at: Progress) -> updates.Overheard:
+        job, first, head = self.setup.job, victims[0].visit, ()
+        with suppress(InputError):
+            head = find_head(job.network).names
+        crossed = [torch.cat(v.transcript["labels"]) for v in victims if "labels" in v.transcript]
+        # Each victim's change is brought to the first's step sizes, which are public.
+        paces = [sum(first.rates) / sum(victim.visit.rates) for victim in victims]
+        return updates.Overheard(
+            model=self._model(job.network.trace.whole, at),
+            form=self.judge.form,
+            changes=_stacked([self._change(victim, at) for victim in victims], paces),
+            length=sum(first.rates),
+            steps=len(first.batches),
+            rows=len(victims[0].rows),
+            loss=job.loss,
+            weight_decay=job.optimizer.weight_decay,
+            labels=torch.stack(crossed) if crossed else None,
+            has_classes=bool(job.federation.classes),
+            head=head,
+        )
+
+    def _scaled(
+        self, scaling: str, victims: Sequence[Victim], at: Progress
+    ) -> list[tuple[dict[str, Any], Weights]]:
+        """What each attacker has, when every client of a victim's round sends φ ⊙ Δ."""
+        setup, plan = self.setup, audited_plan(self.setup)
+        rule = Rule.of(scaling.replace("scaled", "aflam"), setup.experiment.method)
+        assert rule
+        naive, informed = {}, {}
+        for index in {int(victim.visit.key[2]) for victim in victims}:
+            visits = plan.visits(index)
+            honest = [
+                Update(
+                    self._change(self._listen(setup.job, visit, at), at),
+                    setup.context.sizes[visit.client] / setup.context.total_rows,
+                    sum(visit.rates),
+                    {},
+                )
+                for visit in visits
+            ]
+            sent, keys = _times_phi(honest, rule), [visit.key for visit in visits]
+            naive |= dict(zip(keys, (update.change for update in sent), strict=True))
+            informed |= dict(zip(keys, unscaled(sent, rule), strict=True))
+        paces = [sum(victims[0].visit.rates) / sum(victim.visit.rates) for victim in victims]
+        return [
+            (
+                {"defence": scaling, "attacker": attacker},
+                _stacked([changes[victim.visit.key] for victim in victims], paces),
+            )
+            for attacker, changes in {"naive": naive, "informed": informed}.items()
+        ]
+
+    def _entry(self, attack: str, *stages: str, **details: Any) -> dict[str, Any]:
+        link, parts = self.setup.experiment.link, []
+        for stage in stages if self.setup.job.split else set(stages) & {"update"}:
+            if clip := getattr(link, f"{stage}_clip"):
+                parts.append(f"{stage} clip {clip:g}, noise {getattr(link, f'{stage}_noise'):g}")
+        if self.setup.job.split and link.precision != "full" and stages != ("update",):
+            parts.append(link.precision)
+        return {"attack": attack, "defence": "; ".join(parts) or "none"} | details
+
+    def _judged(self, entry: dict[str, Any], found: Tensor, truth: Tensor) -> Finding:
+        found, truth = found.flatten(0, 1), truth.flatten(0, 1)
+        return Finding(entry | self.judge.scores(found, truth), truth, found)
+
+    def _ticker(self, name: str) -> Callable[[], None]:
+        budget, counted = self.setup.experiment.audit.budget, self.observer.counted
+        steps = iter(range(1, budget))
+        return lambda: counted(name, next(steps, budget), budget)
+
+
+def _times_phi(honest: Sequence[Update], rule: Rule) -> list[Update]:
+    sent, active = [replace(u, change={}) for u in honest], sum(u.share for u in honest)
+    for name, factors in rule.factors_by_tensor(honest, [{} for _ in honest]):
+        phi = torch.stack([u.share * factor for u, factor in zip(honest, factors, strict=True)])
+        for update, own, part in zip(sent, honest, phi * active / phi.sum(dim=0), strict=True):
+            update.change[name] = part * own.change[name]
+    return sent
+
+
+def _stacked(changes: Sequence[Weights], paces: Sequence[float]) -> Weights:
+    pairs = list(zip(changes, paces, strict=True))
+    return {name: torch.cat([own[name] * pace for own, pace in pairs]) for name in changes[0]}
+
+
+def _first(model: Weights) -> Weights:
+    return {name: tensor[0] for name, tensor in model.items()}
+
+
+def _name(at: Progress) -> str:
+    return "trained" if at.rounds else "start"
