@@ -29,15 +29,15 @@ def shortened(x, most):
 @pytest.mark.parametrize("method", ["ssl", "sfl-v1", "sfl-v2"])
 def test_a_step_with_clips_at_the_cut(method):
     model, (x, y) = seeded(small_mlp), ONE_SITE["ana"]
-    link = {"link.activation_clip": 1.5, "link.gradient_clip": 0.4}
+    link = {"link.activation_clip": 1.5, "link.gradient_clip": 0.33}
     result = train(ONE_STEP | link | {"method.name": method, "model.cut": "fc1"}, model, ONE_SITE)
     assert "changes what crosses the cut" in result.summary["engine_fallback"]
 
     sent = shortened(model.fc1(x), 1.5)
     received = sent.detach().requires_grad_()
     functional.cross_entropy(model[1:](received), y).backward()
-    assert 0 < (12 * received.grad.norm(dim=1) > 0.4).sum() < 12
-    sent.backward(shortened(12 * received.grad, 0.4) / 12)
+    assert 0 < (12 * received.grad.norm(dim=1) > 0.33).sum() < 12
+    sent.backward(shortened(12 * received.grad, 0.33) / 12)
     expected = {name: (w - w.grad).detach() for name, w in model.named_parameters()}
     assert_same(result.state_dict(), expected)
 

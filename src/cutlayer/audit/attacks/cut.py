@@ -16,7 +16,7 @@ from cutlayer.experiment import LinkSettings
 from cutlayer.models import Part, Weights, tensors_in
 
 # The weight of the total variation: without noise, and for each unit of the noise's relative power.
-_SMOOTHING, _SMOOTHING_A_NOISE = 0.002, 0.5
+_SMOOTHING, _SMOOTHING_A_NOISE = 0.01, 1.5
 
 
 def activations(

@@ -1,6 +1,7 @@
 """Searching for inputs that lower a loss. Each copy of the stack has a loss of its own."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from cutlayer.engines.optimizer import Learner, Optimizer
 
 Loss = Callable[[], Tensor]
 _CUTS = (3 / 8, 5 / 8, 7 / 8)
+_RESTART = 60
 
 
 def by_adam(
@@ -28,18 +30,25 @@ def by_adam(
 
 
 def by_lbfgs(loss: Loss, leaves: Sequence[Tensor], form: Format, steps: int, tick: Tick) -> None:
-    """For at most about so many evaluations of the loss."""
-    options = {"history_size": 20, "tolerance_grad": 0, "tolerance_change": 0}
-    lbfgs = torch.optim.LBFGS(
-        leaves, max_iter=steps, max_eval=steps, line_search_fn="strong_wolfe", **options
-    )
+    """It starts afresh now and then, back in range, since a ReLU's kinks stall its line search."""
+    evaluations = 0
 
     def evaluated() -> Tensor:
-        lbfgs.zero_grad()
-        total = loss().sum()
-        total.backward(inputs=list(leaves))
+        nonlocal evaluations
+        total, evaluations = loss().sum(), evaluations + 1
+        gradients = torch.autograd.grad(total, list(leaves), materialize_grads=True)
+        for leaf, gradient in zip(leaves, gradients, strict=True):
+            leaf.grad = gradient.contiguous()
         tick()
-        return total
+        return total.detach()
 
-    lbfgs.step(evaluated)
-    leaves[0].data.nan_to_num_().clamp_(form.low, form.high)
+    while evaluations < steps:
+        most = min(_RESTART, steps - evaluations)
+        limits: Any = {
+            "max_iter": most,
+            "max_eval": most,
+            "tolerance_grad": 0,
+            "tolerance_change": 0,
+        }
+        torch.optim.LBFGS(leaves, line_search_fn="strong_wolfe", **limits).step(evaluated)
+        leaves[0].data.nan_to_num_().clamp_(form.low, form.high)

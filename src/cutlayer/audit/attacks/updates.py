@@ -12,7 +12,7 @@ from cutlayer.engines.losses import row_losses
 from cutlayer.models import Part, Weights
 from cutlayer.models.graph import arguments, operation
 
-_SMOOTHING = 0.003
+_SMOOTHING = 0.05
 _KEEP_ROWS = ("flatten", "view", "reshape", "contiguous")
 
 
