@@ -23,6 +23,7 @@ from cutlayer.audit.listening import (
     true_rows,
     visits_from,
 )
+from cutlayer.draws import Key
 from cutlayer.engines import Job, Scores
 from cutlayer.engines.heads import find_head
 from cutlayer.errors import InputError
@@ -142,7 +143,7 @@ class Trials:
         return {name: sent[name] - at.state.model[name] for name in names}
 
     def _overheard(self, victims: Sequence[Victim], at: Progress) -> updates.Overheard:
-        job, first, head = self.setup.job, victims[0].visit, ()
+        job, first, head = self.setup.job, victims[0].visit, tuple[str, ...]()
         with suppress(InputError):
             head = find_head(job.network).names
         crossed = [torch.cat(v.transcript["labels"]) for v in victims if "labels" in v.transcript]
@@ -169,8 +170,8 @@ class Trials:
         setup, plan = self.setup, audited_plan(self.setup)
         rule = Rule.of(scaling.replace("scaled", "aflam"), setup.experiment.method)
         assert rule
-        naive, informed = {}, {}
-        for index in {int(victim.visit.key[2]) for victim in victims}:
+        naive, informed = dict[Key, Weights](), dict[Key, Weights]()
+        for index in {victim.visit.round_index for victim in victims}:
             visits = plan.visits(index)
             honest = [
                 Update(

@@ -76,7 +76,7 @@ def class_gradients(
 
     A gradient is the mean over `repeats` draws of up to `most_rows` of that class's rows.
     """
-    answers = {}
+    answers: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for visit in visits:
         own = job.federation.clients[visit.client].train
         ranks = row_ranks(visit, repeats, len(own))

@@ -15,7 +15,7 @@ _SCALE_BYTES = 4
 def clipped(tensor: Tensor, most: float) -> Tensor:
     """Each line, shortened to this norm if it is longer. It can be differentiated."""
     lines = _lines(tensor)
-    lengths = torch.linalg.vector_norm(lines, dim=1, keepdim=True)
+    lengths: Tensor = torch.linalg.vector_norm(lines, dim=1, keepdim=True)
     return (lines * (most / lengths.clamp(min=most))).view(tensor.shape)
 
 

@@ -116,4 +116,5 @@ def norm_of(change: Weights) -> Tensor:
         torch.linalg.vector_norm(tensor[..., None], dim=tuple(range(1, tensor.ndim + 1)))
         for tensor in change.values()
     ]
-    return torch.linalg.vector_norm(torch.stack(norms), dim=0)
+    whole: Tensor = torch.linalg.vector_norm(torch.stack(norms), dim=0)
+    return whole

@@ -33,6 +33,10 @@ class Visit:
     rates: Sequence[float]
     swaps: Sequence[Swap] = ()
 
+    @property
+    def round_index(self) -> int:
+        return int(self.key[2])
+
     def of_twin(self, twin: int) -> Self:
         """The visit as this twin makes it alone."""
         return replace(self, swaps=[s._replace(twin=0) for s in self.swaps if s.twin == twin])
@@ -86,6 +90,10 @@ class Plan:
             self._visit(round_index, name, self._sizes[name], rates)
             for name in self.clients(round_index)
         ]
+
+    def visit(self, round_index: int, client: str) -> Visit:
+        """It needs nothing of any other client."""
+        return self._visit(round_index, client, self._sizes[client], self._rates(round_index))
 
     def pooled_visits(self, round_index: int) -> list[Visit]:
         """The same amount of work, done by one client that holds all the rows."""

@@ -90,7 +90,7 @@ def leakage_plots(groups: Sequence[Group]) -> Iterator[Plot]:
 
 def _title(entry: dict[str, Any]) -> str:
     where = f" at {entry['cut'] or 'the output'}" if "cut" in entry else ""
-    return entry["attack"] + where + (f", {entry['attacker']}" if "attacker" in entry else "")
+    return str(entry["attack"]) + where + (f", {entry['attacker']}" if "attacker" in entry else "")
 
 
 def _mean(entries: Sequence[dict[str, Any]], key: str) -> float:

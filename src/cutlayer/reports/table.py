@@ -27,7 +27,8 @@ def tables(groups: Sequence[Group], sweep: Mapping[str, Any]) -> dict[str, list[
     found = {"Results": results_table(groups)}
     found |= consortium_tables(groups)
     found |= leakage_tables(groups)
-    if sweep.get("comparison"):
+    # With one seed and no tuning, it would only repeat the results.
+    if sweep.get("comparison") and (sweep["tuning"] or any(len(g.records) > 1 for g in groups)):
         found["Comparison, paired by seed"] = comparison_table(sweep["comparison"])
     if any(has_long_tail(record) for group in groups for record in group.scored):
         found["Accuracy by how common a class is (%)"] = _frequency_table(groups)

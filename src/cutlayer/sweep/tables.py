@@ -10,6 +10,7 @@ from cutlayer.text import as_csv
 
 Table = Sequence[Sequence[str]]
 _NUMBERS = ("runs", "complete", "mean", "sd", "pairs", "difference", "low", "high")
+_LONGEST_NAME = 24  # that a header has room for
 _LATEX = {mark: f"\\{mark}" for mark in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -30,6 +31,8 @@ def comparison_table(comparison: Mapping[str, Any]) -> list[list[str]]:
     """The header first. Columns that would say nothing are left out."""
     score, rows = SCORES[comparison["score"]], comparison["rows"]
 
+    baseline = comparison["baseline"]
+
     def shown(pattern: str, row: Mapping[str, Any], *keys: str, sign: str = "") -> str:
         if any(row[key] is None for key in keys):
             return ""
@@ -42,7 +45,9 @@ def comparison_table(comparison: Mapping[str, Any]) -> list[list[str]]:
         "Tuned": [label(row["tuned"]) for row in rows],
         "Finished": [f"{row['complete']} of {row['runs']}" for row in rows],
         score.title: [shown("{}", row, "mean") + shown(" ± {}", row, "sd") or "–" for row in rows],
-        f"Minus {comparison['baseline']}": [shown("{}", r, "difference", sign="+") for r in rows],
+        f"Minus {baseline}" if len(baseline) <= _LONGEST_NAME else "Difference": [
+            shown("{}", r, "difference", sign="+") for r in rows
+        ],
         "95% interval": [shown("{} to {}", row, "low", "high", sign="+") for row in rows],
     }
     if all(row["complete"] == row["runs"] for row in rows):

@@ -1,5 +1,6 @@
 """The trained models' files."""
 
+from cutlayer.models import Weights
 from cutlayer.training import storage
 from cutlayer.training.checkpoint import Progress
 from cutlayer.training.exports import write_exports
@@ -13,7 +14,7 @@ def write_models(setup: Setup, progress: Progress, folder: RunFolder) -> None:
     storage.write_tensors(folder.model, model, {"format": "pt"})
     write_exports(setup, progress.output, folder)
     if own_tensors := setup.method.own_tensors:
-        tensors = {}
+        tensors: Weights = {}
         for client in setup.job.federation.clients:
             own = own_tensors(progress.state, client)
             names = {

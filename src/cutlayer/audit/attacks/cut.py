@@ -17,6 +17,7 @@ from cutlayer.models import Part, Weights, tensors_in
 
 # The weight of the total variation: without noise, and for each unit of the noise's relative power.
 _SMOOTHING, _SMOOTHING_A_NOISE = 0.01, 1.5
+_FIRST = 200  # times as much, as the search begins
 
 
 def activations(
@@ -32,14 +33,16 @@ def activations(
     wanted = torch.cat([heard[index].reshape(batches, -1) for index in values], dim=1)
     power = wanted.square().mean(dim=1).clamp(min=1e-30)
     noise = (link.activation_noise * link.activation_clip) ** 2
-    smoothing = _SMOOTHING + _SMOOTHING_A_NOISE * noise / power
+    for_noise = _SMOOTHING_A_NOISE * noise / power
 
-    def loss() -> Tensor:
+    def loss(done: float) -> Tensor:
         outputs = front(weights, x)
         found = [outputs[index] for index in values]
         if most := link.activation_clip:
             found = [clipped(tensor.flatten(0, 1), most) for tensor in found]
         apart = torch.cat([tensor.reshape(batches, -1) for tensor in found], dim=1) - wanted
+        # Smooth images first, since pooling leaves many rough ones that nearly fit.
+        smoothing = for_noise + _SMOOTHING * _FIRST ** max(0, 1 - 2 * done)
         return apart.square().mean(dim=1) / power + smoothing * form.roughness(x)
 
     by_adam(loss, [x], form, steps, tick, signed=False)

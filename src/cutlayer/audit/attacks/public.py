@@ -69,7 +69,9 @@ class Model:
     def __init__(self, part: Part, weights: Weights, made_up_inputs: Sequence[Any]) -> None:
         self.part, self.weights = part, part.select(weights)
         try:
-            self._stacked = checked_program(part, self.weights, made_up_inputs).run
+            self._stacked: Callable[..., Any] = checked_program(
+                part, self.weights, made_up_inputs
+            ).run
         except NotStackableError:
             self._stacked = self._in_turn
 

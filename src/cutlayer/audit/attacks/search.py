@@ -9,7 +9,9 @@ from torch import Tensor
 from cutlayer.audit.attacks.public import Format, Tick
 from cutlayer.engines.optimizer import Learner, Optimizer
 
-Loss = Callable[[], Tensor]
+Loss = Callable[[float], Tensor]
+"""Is told how much of the search is done, from 0 to 1."""
+
 _CUTS = (3 / 8, 5 / 8, 7 / 8)
 _RESTART = 60
 
@@ -21,7 +23,7 @@ def by_adam(
     adam, values = Optimizer("adam"), {str(i): leaf.data for i, leaf in enumerate(leaves)}
     learner: Learner = adam.start(values, values, 0)
     for step in range(steps):
-        found = torch.autograd.grad(loss().sum(), list(leaves), materialize_grads=True)
+        found = torch.autograd.grad(loss(step / steps).sum(), list(leaves), materialize_grads=True)
         gradients = [(g.sign() if signed else g).nan_to_num() for g in found]
         lr = 0.1 ** (1 + sum(step >= cut * steps for cut in _CUTS))
         adam.step(learner, dict(zip(values, gradients, strict=True)), lr)
@@ -35,7 +37,7 @@ def by_lbfgs(loss: Loss, leaves: Sequence[Tensor], form: Format, steps: int, tic
 
     def evaluated() -> Tensor:
         nonlocal evaluations
-        total, evaluations = loss().sum(), evaluations + 1
+        total, evaluations = loss(evaluations / steps).sum(), evaluations + 1
         gradients = torch.autograd.grad(total, list(leaves), materialize_grads=True)
         for leaf, gradient in zip(leaves, gradients, strict=True):
             leaf.grad = gradient.contiguous()

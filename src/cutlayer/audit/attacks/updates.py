@@ -79,7 +79,7 @@ def analytic(heard: Overheard, steps: int, tick: Tick) -> Tensor:
 def cosine(heard: Overheard, steps: int, tick: Tick) -> Tensor:
     leaves, wanted, gradient = _problem(heard)
 
-    def loss() -> Tensor:
+    def loss(done: float) -> Tensor:
         apart = 1 - torch.cosine_similarity(gradient(), wanted, dim=1, eps=1e-30)
         return apart + _SMOOTHING * heard.form.roughness(leaves[0])
 
@@ -91,7 +91,7 @@ def dlg(heard: Overheard, steps: int, tick: Tick) -> Tensor:
     leaves, wanted, gradient = _problem(heard)
     sizes = wanted.square().sum(dim=1).clamp(min=1e-30)  # so that each client counts alike
     by_lbfgs(
-        lambda: (gradient() - wanted).square().sum(dim=1) / sizes, leaves, heard.form, steps, tick
+        lambda _: (gradient() - wanted).square().sum(dim=1) / sizes, leaves, heard.form, steps, tick
     )
     return leaves[0].detach()
 
