@@ -14,11 +14,14 @@ if TYPE_CHECKING:
         cuts,
         demo,
         init,
+        join,
+        keys,
         measure_bounds,
         measure_stability,
         predict,
         report,
         run,
+        serve,
     )
 
 __all__ = [
@@ -33,11 +36,14 @@ __all__ = [
     "cuts",
     "demo",
     "init",
+    "join",
+    "keys",
     "measure_bounds",
     "measure_stability",
     "predict",
     "report",
     "run",
+    "serve",
 ]
 
 

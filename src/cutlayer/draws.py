@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,6 +51,13 @@ def uniform(key: Key, count: int) -> NDArray[np.float64]:
 def normal(key: Key, like: torch.Tensor) -> torch.Tensor:
     """Standard normal numbers, in a tensor's shape and type, and on its device."""
     return torch.from_numpy(generator(key).standard_normal(tuple(like.shape))).to(like)
+
+
+def secret_normal(key: Key, like: torch.Tensor) -> torch.Tensor:
+    """The same from the operating system, whatever the key, so that nobody can draw it again."""
+    bits = np.frombuffer(os.urandom(8 * like.numel()), np.uint64) >> np.uint64(12)
+    values: torch.Tensor = torch.special.ndtri(torch.from_numpy((bits + 0.5) * 2.0**-52))
+    return values.view(like.shape).to(like)
 
 
 def permutation(key: Key, count: int) -> Indices:

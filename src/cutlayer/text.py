@@ -16,6 +16,15 @@ def inert(value: Any) -> Any:
     return f"'{value}" if is_formula else value
 
 
+def printable(text: str) -> str:
+    r"""On one line, and with nothing that a terminal would obey.
+
+    >>> printable("a\x1b[2J\nb")
+    'a?[2J?b'
+    """
+    return "".join(mark if mark.isprintable() else "?" for mark in text)
+
+
 def as_csv(rows: Iterable[Iterable[Any]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(map(inert, row) for row in rows)

@@ -47,12 +47,12 @@ def test_noise_has_its_deviation_and_follows_its_key():
         activation_clip=2, activation_noise=0.25, gradient_clip=8, gradient_noise=3
     )
     link, zeros = Link(Tally(), settings), torch.zeros(4, 10_000)
-    first, second = link.send_activations((zeros, zeros), ("a",))
+    first, second = link.noised_activations((zeros, zeros), ("a",))
     assert first.std().item() == pytest.approx(0.5, rel=0.02)
     assert not first.equal(second)
-    assert first.equal(link.send_activations((zeros,), ("a",))[0])
-    assert not first.equal(link.send_activations((zeros,), ("b",))[0])
-    slopes = link.send_loss_gradients("cut gradients", [zeros, None], ("a",))
+    assert first.equal(link.noised_activations((zeros,), ("a",))[0])
+    assert not first.equal(link.noised_activations((zeros,), ("b",))[0])
+    slopes = link.defended_gradients([zeros, None], ("a",))
     assert slopes[0].std().item() == pytest.approx(3 * 8 / 4, rel=0.02)
 
 

@@ -2,6 +2,7 @@
 
 from cutlayer.api.auditing import audit_privacy
 from cutlayer.api.cutting import cut_points, cuts
+from cutlayer.api.deploying import join, keys, serve
 from cutlayer.api.measuring import measure_bounds, measure_stability
 from cutlayer.api.predicting import Predictions, predict
 from cutlayer.api.reporting import report
@@ -17,9 +18,12 @@ __all__ = [
     "cuts",
     "demo",
     "init",
+    "join",
+    "keys",
     "measure_bounds",
     "measure_stability",
     "predict",
     "report",
     "run",
+    "serve",
 ]

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cutlayer import models
-from cutlayer.api.running import Experiment
+from cutlayer.api.running import Experiment, source_of
 from cutlayer.costs import RoundCost, Speeds, cut_costs
 from cutlayer.data import Data
 from cutlayer.experiment import load_grid
@@ -97,12 +96,8 @@ def cuts(
     [('flatten', 0), ('fc1', 2080), ('relu1', 2080), ('fc2', 2410)]
     """
     assumed, inputs = Speeds(**speeds), Inputs(data, None, model)
-    source = {} if experiment is None else experiment
-    grid = load_grid(
-        source if isinstance(source, Mapping) else Path(source).expanduser(),
-        {**(overrides or {}), **inputs.settings},
-        settings_faults,
-    )
+    changes = {**(overrides or {}), **inputs.settings}
+    grid = load_grid(source_of(experiment), changes, settings_faults)
     notes = ["These are the costs of the sweep's first cell."] if grid.axes else []
     settings = grid.cells[0].experiment
     method, train = settings.method, settings.train.model_copy(update={"engine": "eager"})

@@ -1,6 +1,7 @@
 """Where results go when the caller does not say."""
 
 import itertools
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -27,6 +28,18 @@ def output_folder(out: Location | None, name: str) -> Iterator[Path]:
             folder.rmdir()
             if not had_runs:
                 folder.parent.rmdir()
+
+
+@contextmanager
+def resumable_folder(out: Location | None, source: object) -> Iterator[Path]:
+    """The same, named after the experiment's file. An interrupt learns how to continue."""
+    with output_folder(out, source.stem if isinstance(source, Path) else "run") as folder:
+        try:
+            yield folder
+        except KeyboardInterrupt as interrupt:
+            if folder.exists() and any(folder.iterdir()):
+                interrupt.add_note(f"Continue with --out {shlex.quote(str(folder))} --resume")
+            raise
 
 
 def _reserve(stem: str) -> Path:

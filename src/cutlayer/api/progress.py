@@ -25,12 +25,8 @@ _SECONDS_BETWEEN_LINES = 10
 class _Bars(SweepObserver):
     def __init__(self, bars: Progress) -> None:
         self._bars, self._said = bars, set[str]()
-        self._name, self._status, self._rounds, self._last_line = (
-            "training",
-            "",
-            0,
-            time.monotonic(),
-        )
+        self._name, self._status, self._rounds = "training", "", 0
+        self._last_line = time.monotonic()
         self._run: TaskID | None = None
         self._stages: dict[str, TaskID] = {}
 
@@ -72,10 +68,11 @@ class _Bars(SweepObserver):
             self._status = f", accuracy {metrics['test_accuracy']:.2%}"
         elif "test_perplexity" in metrics:
             self._status = f", perplexity {metrics['test_perplexity']:.4g}"
-        status = f"loss {metrics['train_loss']:.3g}{self._status}"
-        self._bars.update(self._run, completed=metrics["round"], status=status)
+        loss = metrics.get("train_loss")  # a real site may not know it
+        status = self._status if loss is None else f", loss {loss:.3g}{self._status}"
+        self._bars.update(self._run, completed=metrics["round"], status=status[2:])
         if metrics["round"] == self._rounds or self._is_line_due():
-            self._print(f"{self._name}: round {metrics['round']}/{self._rounds}, {status}")
+            self._print(f"{self._name}: round {metrics['round']}/{self._rounds}{status}")
 
     def counted(self, work: str, done: int, total: int) -> None:
         assert self._run is not None

@@ -14,7 +14,7 @@ from cutlayer.errors import InputError, unknown_choice
 from cutlayer.experiment import IN_MEMORY, load_grid
 from cutlayer.models import as_exported, build_module
 from cutlayer.reports.records import group, read_records, read_sweep
-from cutlayer.reports.table import results_table, tables
+from cutlayer.reports.table import site_table, tables
 from cutlayer.sweep import SweepFolder
 from cutlayer.training import RunFolder
 
@@ -49,10 +49,12 @@ class Result:
 
     def table(self) -> list[list[str]]:
         """The report's table of results as text, the header first."""
-        return results_table(group(read_records(self.folder)))
+        return self.tables()["Results"]
 
     def tables(self) -> dict[str, list[list[str]]]:
         """All the report's tables by title: the results, and any others that apply."""
+        if self.summary["kind"] == "site":
+            return {"Results": site_table(self.summary)}
         return tables(group(read_records(self.folder)), read_sweep(self.folder))
 
     def state_dict(self, client: str | None = None) -> dict[str, Tensor]:

@@ -1,6 +1,5 @@
 """`run` and `demo`."""
 
-import shlex
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from cutlayer.api.folders import Location, output_folder
+from cutlayer.api.folders import Location, resumable_folder
 from cutlayer.api.options import Options
 from cutlayer.api.progress import watching
 from cutlayer.api.reporting import MOST_CELL_PAGES, draw_cell, draw_in_place
@@ -66,19 +65,16 @@ def run(
     return run_extended(Comparison(), experiment, options)
 
 
-def run_extended(extension: Extension, experiment: Experiment, options: Options) -> Result:
+def source_of(experiment: Experiment) -> Path | Mapping[str, Any]:
     source = {} if experiment is None else experiment
-    if not isinstance(source, Mapping):
-        source = Path(source).expanduser()
-    inputs = Inputs(options.data, options.test, options.model)
+    return source if isinstance(source, Mapping) else Path(source).expanduser()
+
+
+def run_extended(extension: Extension, experiment: Experiment, options: Options) -> Result:
+    source, inputs = source_of(experiment), Inputs(options.data, options.test, options.model)
     grid = load_grid(source, {**(options.overrides or {}), **inputs.settings}, settings_faults)
-    with output_folder(options.out, source.stem if isinstance(source, Path) else "run") as folder:
-        try:
-            _train(grid, inputs, folder, extension, options)
-        except KeyboardInterrupt as interrupt:
-            if folder.exists() and any(folder.iterdir()):
-                interrupt.add_note(f"Continue with --out {shlex.quote(str(folder))} --resume")
-            raise
+    with resumable_folder(options.out, source) as folder:
+        _train(grid, inputs, folder, extension, options)
         if options.report:
             draw_in_place(folder)
     return Result(folder)

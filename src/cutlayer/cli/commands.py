@@ -9,6 +9,7 @@ import typer
 
 import cutlayer
 from cutlayer.cli.cuts import cuts
+from cutlayer.cli.deploying import join, keys, serve
 from cutlayer.cli.options import (
     File,
     Json,
@@ -128,8 +129,8 @@ app.command("bounds", help="Put the bounds beside the measured values.")(
 app.command("audit", help="Try to rebuild private inputs. FILE may be a trained run's folder.")(
     _running("audit_privacy")
 )
-app.command()(cuts)
-app.command()(predict)
+for _command in cuts, predict, keys, serve, join:
+    app.command()(_command)
 
 
 @app.command()

@@ -11,6 +11,7 @@ from cutlayer.draws import Indices
 from cutlayer.errors import InputError
 from cutlayer.experiment import DataSettings
 
+ROLES = ("train", "validation", "holdout")
 _UNDECIDED, _TRAIN, _HOLDOUT, _VALIDATION = range(4)
 
 

@@ -52,10 +52,12 @@ class Federation:
 
     def encoded(self) -> Self:
         """With the tables as features, under an encoding that the clients' summaries give."""
-        encoding = agree({name: self._summary(client) for name, client in self.clients.items()})
-        if self.encoding:
-            encoding = self.encoding.scaled_like(encoding)
+        encoding = agree({name: self.summary(name) for name in self.clients})
+        return self.with_encoding(
+            self.encoding.scaled_like(encoding) if self.encoding else encoding
+        )
 
+    def with_encoding(self, encoding: Encoding) -> Self:
         def encode(rows: Rows, cells: Examples) -> Rows:
             assert cells.table is not None
             x = torch.from_numpy(apply(encoding, cells.table, str(rows.dtype).split(".")[1]))
@@ -68,8 +70,8 @@ class Federation:
         test = None if self.test is None else encode(self.test, self.tables[1])
         return replace(self, rows=rows, test=test, encoding=encoding)
 
-    def _summary(self, client: Client) -> Summary:
-        cells = self.tables[0]
+    def summary(self, name: str) -> Summary:
+        cells, client = self.tables[0], self.clients[name]
         assert cells.table is not None
         targets = None if self.classes else cells.y[client.train].astype(float)
         return summarise(cells.table[client.train], targets)
@@ -91,10 +93,14 @@ class Federation:
 
     def indexed_by_label(self, outputs: int) -> Self:
         """For a model with outputs to spare: each label is the index of its own output."""
-        labels = torch.tensor(self.classes, device=self.rows.y.device)
+        return self.with_classes(list(range(outputs)), places=self.classes)
+
+    def with_classes(self, classes: list[Any], places: list[int]) -> Self:
+        """`places` says where each of the present classes is among the new ones."""
+        labels = torch.tensor(places, device=self.rows.y.device)
         rows = replace(self.rows, y=labels[self.rows.y])
         test = None if self.test is None else replace(self.test, y=labels[self.test.y])
-        return replace(self, rows=rows, test=test, classes=list(range(outputs)))
+        return replace(self, rows=rows, test=test, classes=classes)
 
 
 def federate(source: Source, experiment: Experiment) -> Federation:
@@ -130,7 +136,8 @@ def federate(source: Source, experiment: Experiment) -> Federation:
 def _targets(source: Source, parts: list[Examples], loss: str) -> tuple[list[Array], list[Any]]:
     if source.token_targets:
         return [part.y for part in parts], []
-    return encode_targets(parts, source.labelled or loss == "cross-entropy", source.form)
+    as_classes = source.labelled or loss == "cross-entropy"
+    return encode_targets(parts, as_classes, source.form, fewest=1 if source.is_one_sites else 2)
 
 
 def _notes(source: Source, targets: list[Array], classes: list[Any]) -> Iterator[str]:

@@ -6,13 +6,18 @@ from dataclasses import replace
 from cutlayer.data.in_memory import Data, source_from_objects
 from cutlayer.data.source import Source
 from cutlayer.data.sources import load_source
-from cutlayer.errors import missing_object
-from cutlayer.experiment import IN_MEMORY, DataSettings
+from cutlayer.errors import InputError, missing_object
+from cutlayer.experiment import AT_SITES, IN_MEMORY, DataSettings
 
 
 def read_source(
     settings: DataSettings, data: Data | Mapping[str, Data] | None, test: Data | None
 ) -> Source:
+    if settings.source == AT_SITES:
+        raise InputError(
+            f"data.source: {AT_SITES} stands for rows that real sites hold. "
+            "Use cutlayer serve, or set data.source."
+        )
     if settings.source != IN_MEMORY:
         test_files = None if settings.test == IN_MEMORY else settings.test
         loaded = load_source(settings.source, test_files, settings)

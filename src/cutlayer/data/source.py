@@ -57,6 +57,7 @@ class Source:
     one_file_per_client: bool = False  # unless the settings say otherwise
     labelled: bool = False  # its targets are known to be classes, whatever the loss
     standardise: bool = False
+    is_one_sites: bool = False  # part of the data, which may hold only one of its classes
     notes: tuple[str, ...] = ()
     token_targets: bool = False  # y holds a token id for each position, and is used as it is
     form: Form | None = None  # of tables and texts

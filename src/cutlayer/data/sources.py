@@ -13,7 +13,7 @@ from cutlayer.data.source import Source
 from cutlayer.data.text_files import read_text
 from cutlayer.data.texts import read_corpus
 from cutlayer.errors import InputError, unknown_choice
-from cutlayer.experiment import IN_MEMORY, DataSettings, Fault, is_glob
+from cutlayer.experiment import AT_SITES, IN_MEMORY, DataSettings, Fault, is_glob
 from cutlayer.experiment.data_settings import NAMED_SETS
 
 _TABLE_KEYS = ("label", "relabel", "ignore", "categorical", "site", "group", "text", "columns")
@@ -22,12 +22,12 @@ _TABLE_KEYS = ("label", "relabel", "ignore", "categorical", "site", "group", "te
 def source_faults(data: DataSettings) -> Iterator[Fault]:
     """What can be seen to be wrong without reading any rows."""
     for key, value in (("data.source", data.source), ("data.test", data.test)):
-        if value is None or value == IN_MEMORY or value in NAMED_SETS:
+        if value in (None, IN_MEMORY, AT_SITES, *NAMED_SETS):
             continue
-        if not Path(value).is_absolute():
+        if not Path(str(value)).is_absolute():
             hint = " Or give a file or a folder that exists."
             yield Fault((key,), unknown_choice(key, value, NAMED_SETS) + hint)
-        elif not matches(value):
+        elif not matches(str(value)):
             yield Fault((key,), f"{key}: there is no file {value}.")
 
 

@@ -11,7 +11,7 @@ MAX_CLASSES = 50_000
 
 
 def encode_targets(
-    parts: list[Examples], as_classes: bool, form: Form | None = None
+    parts: list[Examples], as_classes: bool, form: Form | None = None, fewest: int = 2
 ) -> tuple[list[Array], list[Any]]:
     """Each part's targets, and the sorted classes (none in a regression)."""
     if not as_classes and parts[0].y.dtype.kind != "U":
@@ -26,18 +26,22 @@ def encode_targets(
     labels = [_labels(part) for part in parts]
     classes = np.unique(np.concatenate(labels))
     origin = parts[0].origin
-    if len(classes) < 2:
+    if len(classes) < fewest:
         raise InputError(f"{origin}: every label is {classes[0].item()!r}: two classes are needed.")
     if len(classes) > MAX_CLASSES:
         raise InputError(
             f"{origin}: y has {len(classes):,} different labels, and the limit is "
             f'{MAX_CLASSES:,} classes. To predict a number, set train.loss = "mse".'
         )
-    # A table's classes have one order, however their letters were cased.
-    keys = np.char.lower(classes) if form and classes.dtype.kind == "U" else classes
-    order = np.argsort(keys, kind="stable")
+    order = class_order(classes, is_table=form is not None)
     places = np.argsort(order)
     return [places[np.searchsorted(classes, part)] for part in labels], classes[order].tolist()
+
+
+def class_order(classes: Array, is_table: bool) -> Array:
+    """Of sorted labels. A table's classes have one order, however their letters were cased."""
+    keys = np.char.lower(classes) if is_table and classes.dtype.kind == "U" else classes
+    return np.argsort(keys, kind="stable")
 
 
 def _labels(examples: Examples) -> Array:

@@ -1,15 +1,18 @@
-"""What a simulating engine works on."""
+"""What an engine works on."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from torch import Tensor
 
 from cutlayer.data import Federation
 from cutlayer.draws import Indices
+from cutlayer.engines.interface import Correction
 from cutlayer.engines.optimizer import Optimizer
-from cutlayer.models import Holding, Network, Split
+from cutlayer.engines.party import Party
+from cutlayer.models import Holding, Network, Split, Weights
 from cutlayer.plan import Visit
 
 
@@ -25,6 +28,20 @@ class Job:
     @property
     def client_part(self) -> Holding:
         return self.split.client if self.split else self.network.reference
+
+    def party(
+        self,
+        part: Holding,
+        weights: Weights,
+        correction: Correction | None = None,
+        start: Weights | None = None,
+    ) -> Party:
+        """One that trains these weights in place, with a fresh optimiser."""
+        learner = self.optimizer.start(weights, part.trainable, 0)
+        return Party(part, learner, self.optimizer, correction, start)
+
+    def batch(self, visit: Visit, step: int) -> tuple[Tensor, Tensor]:
+        return self.federation.rows.take(self.rows(visit, range(step, step + 1), 1)[0])
 
     def rows(self, visit: Visit, steps: range, twins: int) -> Indices:
         """(twin, row): the batches of these steps, end to end."""

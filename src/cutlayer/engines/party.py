@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from cutlayer.engines.backward import gradients_of
 from cutlayer.engines.interface import Correction
+from cutlayer.engines.losses import step_losses
 from cutlayer.engines.optimizer import Learner, Optimizer
+from cutlayer.engines.tally import Tally
 from cutlayer.models import Holding, Noise, Part, Weights
 
 
@@ -39,6 +42,15 @@ class Party:
                 earlier = self._gradients.get(name)
                 self._gradients[name] = gradient if earlier is None else earlier + gradient
         return found[: len(inputs)]
+
+    def backward_from_loss(
+        self, loss: str, output: Tensor, y: Tensor, tally: Tally, inputs: Sequence[Tensor] = ()
+    ) -> Sequence[Tensor | None]:
+        """Backpropagate the batch's mean loss, as far as `inputs`."""
+        losses = step_losses(loss, output, y)
+        tally.add_losses(losses.detach())
+        slopes = [torch.full_like(losses, 1 / len(losses))] if losses.requires_grad else []
+        return self.backward(losses, slopes, inputs)
 
     def update(self, lr: float) -> None:
         gradients, self._gradients, self._leaves = self._gradients, {}, {}

@@ -5,9 +5,6 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from cutlayer import draws
-from cutlayer.draws import Key
-
 _NARROW = {"fp16": (torch.float16, 1), "int8": (torch.int8, 127)}
 _SCALE_BYTES = 4
 
@@ -17,10 +14,6 @@ def clipped(tensor: Tensor, most: float) -> Tensor:
     lines = _lines(tensor)
     lengths: Tensor = torch.linalg.vector_norm(lines, dim=1, keepdim=True)
     return (lines * (most / lengths.clamp(min=most))).view(tensor.shape)
-
-
-def noised(tensor: Tensor, deviation: float, key: Key) -> Tensor:
-    return tensor.add(draws.normal(key, tensor), alpha=deviation) if deviation else tensor
 
 
 class Packed(NamedTuple):

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-import torch
-
-from cutlayer import draws
 from cutlayer.engines.interface import Correction, Engine, Start, Trained, starting_weights
-from cutlayer.engines.link import Listener, copied
+from cutlayer.engines.link import Link, Listener, copied
 from cutlayer.engines.optimizer import Learner
+from cutlayer.engines.tally import Tally
 from cutlayer.experiment import LinkSettings
 from cutlayer.models import Weights
 from cutlayer.plan import Visit
@@ -23,7 +21,7 @@ class GuardedEngine:
         settings: LinkSettings,
         listener: Listener | None = None,
     ) -> None:
-        self._engine, self._names, self._settings = engine, names, settings
+        self._engine, self._names, self._link = engine, names, Link(Tally(), settings)
         self._listener, self.query, self.take_tally = listener, engine.query, engine.take_tally
 
     def visit(
@@ -49,22 +47,8 @@ class GuardedEngine:
         for trained in results:
             for index, client in enumerate(trained.clients):
                 weights = {name: stack[index] for name, stack in trained.weights.items()}
-                if self._settings.update_clip and self._names:
-                    before = starting_weights(start, client)
-                    weights |= self._defended(weights, before, by_client[client])
+                own, before = {n: weights[n] for n in self._names}, starting_weights(start, client)
+                weights |= self._link.defended_update(own, before, by_client[client].key)
                 if self._listener:
                     self._listener("update", copied(weights))
                 yield Trained([client], {name: tensor[None] for name, tensor in weights.items()})
-
-    def _defended(self, after: Weights, before: Weights, visit: Visit) -> Weights:
-        """Twins get the same noise, like every other draw."""
-        most, changes = self._settings.update_clip, {n: after[n] - before[n] for n in self._names}
-        squares = sum(t.reshape(len(t), -1).square().sum(dim=1) for t in changes.values())
-        factors = most / torch.as_tensor(squares).sqrt().clamp(min=most)
-        for name, change in changes.items():
-            change.mul_(factors.view(-1, *[1] * (change.ndim - 1))).add_(before[name])
-            if noise := self._settings.update_noise:
-                change.add_(
-                    draws.normal((*visit.key, "update", name), change[0]), alpha=noise * most
-                )
-        return changes

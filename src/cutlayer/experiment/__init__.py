@@ -5,6 +5,7 @@ from cutlayer.experiment.files import is_glob, parse_assignment, read_toml, to_t
 from cutlayer.experiment.grid import Cell, Grid, label, load_grid
 from cutlayer.experiment.model_settings import ModelSettings
 from cutlayer.experiment.settings import (
+    AT_SITES,
     IN_MEMORY,
     KEYS,
     AuditSettings,
@@ -16,6 +17,7 @@ from cutlayer.experiment.settings import (
 from cutlayer.experiment.validation import Fault, validate
 
 __all__ = [
+    "AT_SITES",
     "IN_MEMORY",
     "KEYS",
     "AuditSettings",

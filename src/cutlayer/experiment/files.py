@@ -12,7 +12,7 @@ import tomli_w
 
 from cutlayer.errors import InputError
 from cutlayer.experiment.data_settings import NAMED_SETS
-from cutlayer.experiment.settings import IN_MEMORY, Experiment
+from cutlayer.experiment.settings import AT_SITES, IN_MEMORY, Experiment
 
 MAX_FILE_BYTES = 1_000_000
 
@@ -89,7 +89,7 @@ def anchor_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
     anchored = dict(flat)
     for key in ("data.source", "data.test", "model.weights", "model.name"):
         value = flat.get(key)
-        if not isinstance(value, str) or value in ("", IN_MEMORY):
+        if not isinstance(value, str) or value in ("", IN_MEMORY, AT_SITES):
             continue
         if key == "model.name":
             file, _, function = value.rpartition(":")

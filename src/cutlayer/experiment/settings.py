@@ -10,6 +10,8 @@ from cutlayer.experiment.section import Count, NotNegative, Positive, Section, S
 
 # What `data.source`, `data.test` and `model.name` hold when the API was handed the object itself.
 IN_MEMORY = "<python>"
+# What `data.source` holds at a coordinator, which has no rows.
+AT_SITES = "<sites>"
 
 
 class MethodSettings(Section):
@@ -100,6 +102,16 @@ class AuditSettings(Section):
     scalings: list[Literal["scaled-client", "scaled-parameter"]] = Field(default=[])
 
 
+Seconds = Annotated[float, Field(ge=0, le=1e6)]
+
+
+class SitesSettings(Section):
+    quorum: Count | None = None
+    deadline: Annotated[Seconds, Field(ge=1)] = 60.0
+    patience: Seconds = 60.0
+    wait: Seconds = 3600.0
+
+
 class Experiment(Section):
     seed: Whole = 0
     data: DataSettings
@@ -108,6 +120,7 @@ class Experiment(Section):
     train: TrainSettings = TrainSettings()
     link: LinkSettings = LinkSettings()
     audit: AuditSettings = AuditSettings()
+    sites: SitesSettings = SitesSettings()
 
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""

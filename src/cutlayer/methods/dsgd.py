@@ -31,7 +31,9 @@ def train_round(state: State, visits: Sequence[Visit], context: Context) -> Stat
     return State(mean, clients=dict(zip(own, mixed, strict=True)))
 
 
-def traffic(counted: Tally, state: State, last: bool, context: Context) -> tuple[int, int]:
+def traffic(
+    counted: Tally, state: State, visits: Sequence[Visit], context: Context
+) -> tuple[int, int]:
     """Every model sent to a neighbour counts once, as going up."""
     one = size_of({name: tensor[0] for name, tensor in state.model.items()})
     return len(context.sizes) * _neighbours(context) * one, 0

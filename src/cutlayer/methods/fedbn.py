@@ -47,14 +47,20 @@ def train_round(state: State, visits: Sequence[Visit], context: Context) -> Stat
 
     shared = {name: tensor for name, tensor in state.model.items() if name not in state.server}
     after = aggregate(State(shared, clients=state.clients), results(), visits, context)
-    clients = {**after.clients, **{c: after.clients.get(c, {}) | own for c, own in kept.items()}}
-    model = after.model | _mean(clients, list(state.server), context)
-    return State({name: model[name] for name in state.model}, state.server, clients)
+    after = State(state.model | after.model, state.server, after.clients)
+    return with_own_tensors(after, kept, context)
 
 
-def traffic(counted: Tally, state: State, last: bool, context: Context) -> tuple[int, int]:
+def with_own_tensors(state: State, kept: Mapping[str, Weights], context: Context) -> State:
+    clients = {**state.clients, **{c: state.clients.get(c, {}) | own for c, own in kept.items()}}
+    return State(state.model | _mean(clients, list(state.server), context), state.server, clients)
+
+
+def traffic(
+    counted: Tally, state: State, visits: Sequence[Visit], context: Context
+) -> tuple[int, int]:
     one = size_of([tensor[0] for tensor in state.server.values()])
-    unsent = one * (context.experiment.train.clients_per_round or len(context.sizes))
+    unsent, last = one * len(visits), visits[0].round_index + 1 == context.experiment.train.rounds
     return counted.bytes_up - unsent + last * one * len(state.clients), counted.bytes_down - unsent
 
 

@@ -5,15 +5,20 @@ from functools import partial
 
 from torch import Tensor
 
+from cutlayer.engines import Correction
+from cutlayer.experiment import Experiment
 from cutlayer.methods.aggregation import aggregate
 from cutlayer.methods.method import Context, State
 from cutlayer.plan import Visit
 
 
 def train_round(state: State, visits: Sequence[Visit], context: Context) -> State:
-    mu = context.experiment.method.mu
-    results = context.engine.visit(visits, state.model, partial(_pulled, mu) if mu else None)
+    results = context.engine.visit(visits, state.model, correction(context.experiment))
     return aggregate(state, results, visits, context)
+
+
+def correction(experiment: Experiment) -> Correction | None:
+    return partial(_pulled, experiment.method.mu) if experiment.method.mu else None
 
 
 def _pulled(mu: float, gradient: Tensor, weight: Tensor, start: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
-from cutlayer.engines import Engine, Job, Optimizer, Tally
+from cutlayer.engines import Correction, Engine, Job, Optimizer, Tally
 from cutlayer.experiment import Experiment
 from cutlayer.methods.aflam import Rule
 from cutlayer.models import Network, Split, Weights
@@ -73,10 +73,15 @@ class Method:
     server_bytes: Callable[[Experiment, Job], int] = lambda *_: 0  # beyond the usual models
     parts_held: Callable[[Experiment], int] = lambda _: 1  # clients' parts in memory at once
     # A round's bytes up and down, where they are not what the engine counts for its calls.
-    # It is given that count, the new state, and whether the round is the last.
-    traffic: Callable[[Tally, State, bool, Context], tuple[int, int]] | None = None
+    # It is given that count, the new state and the round's visits.
+    traffic: Callable[[Tally, State, Sequence[Visit], Context], tuple[int, int]] | None = None
     # The tensors in which a client's own model differs from the global one.
     own_tensors: Callable[[State, str], Weights] | None = None
+    # The state with those tensors, as these clients have them. Real sites send them only once.
+    with_own_tensors: Callable[[State, Mapping[str, Weights], Context], State] | None = None
+    # What it passes to `Engine.visit`. A real site is sent no code, and looks it up here.
+    correction: Callable[[Experiment], Correction | None] = lambda _: None
+    at_sites: bool = False  # it needs no more of real sites than the fields above tell them
 
     def weighting_under(self, experiment: Experiment) -> str:
         return (self.weighting or experiment.method.weighting) if self.aggregates else "size"

@@ -8,8 +8,10 @@ from cutlayer.methods import creff, dsgd, fedavg, fedbn, fedprox, sequential, sf
 from cutlayer.methods.method import Method, Placement
 
 METHODS = {
-    "ssl": Method(sequential.train_round, Placement.SPLIT, aggregates=False, side_by_side=False),
-    "sfl-v1": Method(fedavg.train_round, Placement.SPLIT),
+    "ssl": Method(
+        sequential.train_round, Placement.SPLIT, aggregates=False, side_by_side=False, at_sites=True
+    ),
+    "sfl-v1": Method(fedavg.train_round, Placement.SPLIT, at_sites=True),
     "sfl-v2": Method(
         sfl_v2.train_round,
         Placement.SPLIT,
@@ -18,9 +20,16 @@ METHODS = {
         shares_server=True,
         has_bounds=False,
         parts_held=sfl_v2.fronts_held,
+        at_sites=True,
     ),
-    "fedavg": Method(fedavg.train_round, Placement.WHOLE),
-    "fedprox": Method(fedprox.train_round, Placement.WHOLE, has_bounds=False),
+    "fedavg": Method(fedavg.train_round, Placement.WHOLE, at_sites=True),
+    "fedprox": Method(
+        fedprox.train_round,
+        Placement.WHOLE,
+        has_bounds=False,
+        correction=fedprox.correction,
+        at_sites=True,
+    ),
     "fedbn": Method(
         fedbn.train_round,
         Placement.WHOLE,
@@ -29,6 +38,8 @@ METHODS = {
         has_bounds=False,
         traffic=fedbn.traffic,
         own_tensors=fedbn.own_tensors,
+        with_own_tensors=fedbn.with_own_tensors,
+        at_sites=True,
     ),
     "creff": Method(
         creff.train_round,
@@ -39,8 +50,12 @@ METHODS = {
         has_bounds=False,
         server_bytes=creff.server_bytes,
     ),
-    "aflam": Method(fedavg.train_round, Placement.WHOLE, weighting="aflam-parameter"),
-    "aflam-client": Method(fedavg.train_round, Placement.WHOLE, weighting="aflam-client"),
+    "aflam": Method(
+        fedavg.train_round, Placement.WHOLE, weighting="aflam-parameter", at_sites=True
+    ),
+    "aflam-client": Method(
+        fedavg.train_round, Placement.WHOLE, weighting="aflam-client", at_sites=True
+    ),
     "dsgd": Method(
         dsgd.train_round,
         Placement.WHOLE,

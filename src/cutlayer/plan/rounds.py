@@ -1,7 +1,7 @@
 """The plan maps (seed, round) to the clients, their order, their rows and their step sizes."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -75,20 +75,22 @@ class Plan:
         self._active = train.clients_per_round or len(sizes)
         self._odds = np.array(list(sizes.values())) if train.sampling == "size" else 1
 
-    def clients(self, round_index: int) -> list[str]:
-        """The active clients, in training order."""
+    def clients(self, round_index: int, absent: Collection[str] = ()) -> list[str]:
+        """The active clients, in training order. The next in line stand in for `absent` ones."""
         key = (self._seed, "clients", round_index)
         # The first arrivals of an exponential race are a weighted draw without replacement.
         arrivals = -np.log1p(-draws.uniform(key, len(self._names))) / self._odds
-        first = np.sort(np.argpartition(arrivals, self._active - 1)[: self._active])
-        order = draws.permutation((*key, "order"), self._active)
+        arrivals[[self._names.index(name) for name in absent]] = np.inf
+        active = min(self._active, len(self._names) - len(absent))
+        first = np.sort(np.argpartition(arrivals, active - 1)[:active])
+        order = draws.permutation((*key, "order"), active)
         return [self._names[index] for index in first[order]]
 
-    def visits(self, round_index: int) -> list[Visit]:
+    def visits(self, round_index: int, absent: Collection[str] = ()) -> list[Visit]:
         rates = self._rates(round_index)
         return [
             self._visit(round_index, name, self._sizes[name], rates)
-            for name in self.clients(round_index)
+            for name in self.clients(round_index, absent)
         ]
 
     def visit(self, round_index: int, client: str) -> Visit:

@@ -95,6 +95,18 @@ def results_table(groups: Sequence[Group]) -> list[list[str]]:
     return [list(row) for row in zip(*shown, strict=True)]
 
 
+def site_table(summary: Mapping[str, Any]) -> list[list[str]]:
+    """A real site's own results."""
+    columns = {"Site": summary["site"], "Rows scored": f"{summary['test_rows']:,}"}
+    for title, (key, scale, form) in _SCORES.items():
+        if summary.get(key) is not None:
+            columns[title] = f"{summary[key] * scale:{form}}"
+    columns["Sent"] = in_units(summary["bytes_up"])
+    if "privacy" in summary:
+        columns["ε"] = f"{summary['privacy']['epsilon_coordinator']:.3g}"
+    return [list(columns), list(columns.values())]
+
+
 def _score(records: Sequence[Record], key: str, scale: int, form: str) -> str:
     values = [
         record.summary[key] * scale for record in records if record.summary.get(key) is not None

@@ -20,7 +20,7 @@ from cutlayer.training import storage
 from cutlayer.training.setup import Setup
 
 # A run may go on for longer, and its files may move: their contents are compared instead.
-_FREE_TO_CHANGE = ("train.rounds", "data.source", "data.test", "model.weights", "audit.")
+_FREE_TO_CHANGE = ("train.rounds", "data.source", "data.test", "model.weights", "audit.", "sites.")
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class Identity:
         shapes = {name: list(tensor.shape) for name, tensor in model.items()}
         return cls(
             settings=setup.experiment.flat(),
-            data=_digest(list(federation.clients), tensors),
-            model=_digest(shapes, frozen),
+            data=digest_of(list(federation.clients), tensors),
+            model=digest_of(shapes, frozen),
             machine=machine_of(setup),
         )
 
@@ -84,7 +84,7 @@ def _portable(setting: Any) -> Any:
     return Path(setting).name if isinstance(setting, str) else setting
 
 
-def _digest(description: Any, tensors: Iterable[Tensor]) -> str:
+def digest_of(description: Any, tensors: Iterable[Tensor]) -> str:
     digest = hashlib.sha256(json.dumps(description).encode())
     for tensor in filter(Tensor.numel, tensors):
         digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

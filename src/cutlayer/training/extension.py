@@ -7,7 +7,7 @@ from cutlayer.training.checkpoint import Progress
 from cutlayer.training.folder import RunFolder
 from cutlayer.training.inputs import Inputs
 from cutlayer.training.observer import Observer
-from cutlayer.training.setup import Setup
+from cutlayer.training.setup import Setup, set_up
 
 
 class Extension:
@@ -19,6 +19,9 @@ class Extension:
         """The experiment as it needs it, and what the user should know about the changes."""
         return experiment, []
 
+    def set_up(self, experiment: Experiment, inputs: Inputs) -> Setup:
+        return set_up(experiment, inputs)
+
     def check(self, setup: Setup) -> None:
         """Refuse, before any training, what it could not finish."""
 
@@ -29,6 +32,9 @@ class Extension:
     def is_done(self, experiment: Experiment, summary: dict[str, Any]) -> bool:
         """Whether a finished run has its results already."""
         return True
+
+    def begin(self, setup: Setup, done: int) -> None:
+        """The folder is the run's own, with so many rounds behind it, and training comes next."""
 
     def finish(
         self,

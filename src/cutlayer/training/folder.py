@@ -14,8 +14,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from cutlayer.data import Federation
+from cutlayer.data.clients import ROLES
 from cutlayer.data.unlabelled import Recipe
 from cutlayer.errors import InputError, describe
+from cutlayer.experiment import AT_SITES
 from cutlayer.models.pretrained import EXPORTED
 from cutlayer.training import storage
 
@@ -48,6 +50,7 @@ class RunFolder:
         self.adapter = path / "adapter"
         self.clients = path / "clients.safetensors"
         self.checkpoint = path / "checkpoint.safetensors"  # written first: it marks a run
+        self.agreement = path / "sites.json"
         self.stability = path / "stability.jsonl"
         self.twins = path / "twins.safetensors"
         self.twins_checkpoint = path / "twins-checkpoint.safetensors"
@@ -63,11 +66,14 @@ class RunFolder:
             )
 
     def write_partition(self, federation: Federation) -> None:
-        roles = ("train", "validation", "holdout")
-        clients = [
-            {"name": name} | {role: (getattr(c, role) - c.first_row).tolist() for role in roles}
-            for name, c in federation.clients.items()
-        ]
+        """Real sites keep their rows' numbers, so their lists are empty here, beside `counts`."""
+        clients = []
+        for name, client in federation.clients.items():
+            rows = {role: getattr(client, role) - client.first_row for role in ROLES}
+            entry: dict[str, Any] = {role: own.tolist() for role, own in rows.items()}
+            if federation.settings.source == AT_SITES:
+                entry = {role: [] for role in ROLES} | {"counts": {r: len(rows[r]) for r in ROLES}}
+            clients.append({"name": name} | entry)
         storage.write_json(self.partition, {"clients": clients}, indent=None)
 
     def write_recipe(self, federation: Federation) -> None:

@@ -19,7 +19,12 @@ from cutlayer.training.machine import pick_device
 
 def job_for(experiment: Experiment, inputs: Inputs, placement: Placement) -> tuple[Experiment, Job]:
     """The experiment comes back with its defaults filled in."""
-    experiment, federation = _federation(experiment, inputs.source(experiment.data))
+    return job_on(*_federation(experiment, inputs.source(experiment.data)), inputs, placement)
+
+
+def job_on(
+    experiment: Experiment, federation: Federation, inputs: Inputs, placement: Placement
+) -> tuple[Experiment, Job]:
     federation = federation.to(pick_device(experiment.train.device))
     train = _with_defaults(experiment.train, federation)
     model, network, federation = fit(experiment, federation, inputs)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from cutlayer.errors import DivergenceError, RunError, describe
+from cutlayer.errors import CutlayerError, DivergenceError, RunError, describe
 from cutlayer.methods.aggregation import adaptive_weights
 from cutlayer.training.checkpoint import Progress
 from cutlayer.training.evaluation import loss_and_accuracy, score_test_rows
@@ -27,13 +27,11 @@ def next_round(setup: Setup, progress: Progress) -> tuple[Progress, dict[str, An
     """The run one round on, and that round's metrics. `progress` is left as it was."""
     train, number = setup.experiment.train, progress.rounds + 1
     began = time.perf_counter()
-    visits = setup.visits(progress.rounds)
-    state = setup.method.round(progress.state, visits, setup.context)
+    visits, state = setup.train_round(progress.state, progress.rounds)
     tally = setup.context.engine.take_tally()
     loss = tally.mean_loss  # before the clock is read, since this waits for a GPU
     if setup.method.traffic:
-        last = number == train.rounds
-        tally.bytes_up, tally.bytes_down = setup.method.traffic(tally, state, last, setup.context)
+        tally.bytes_up, tally.bytes_down = setup.method.traffic(tally, state, visits, setup.context)
     clients = [visit.client for visit in visits]
     metrics = {
         "round": number,
@@ -94,7 +92,8 @@ def naming_round(number: int) -> Iterator[None]:
     except DivergenceError:
         raise
     except Exception as error:
-        raise RunError(f"Round {number} failed: {describe(error)}") from error
+        cause = error if isinstance(error, CutlayerError) else describe(error)
+        raise RunError(f"Round {number} failed: {cause}") from error
 
 
 class Pacer:

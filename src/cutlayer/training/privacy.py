@@ -40,6 +40,14 @@ def privacy_of(setup: Setup) -> dict[str, Any] | None:
     return found | {"epsilon": epsilon, "epsilon_coordinator": coordinator, "reason": reason}
 
 
+def epsilon_after(setup: Setup, updates: int) -> float | None:
+    """Against the coordinator, for a client that has sent so many. None where it would not hold."""
+    link = setup.experiment.link
+    if not link.update_noise or _obstacle(setup):
+        return None
+    return _composed(updates, link.update_noise, link.delta) if updates else 0.0
+
+
 def _obstacle(setup: Setup) -> str | None:
     job, method, name = setup.job, setup.method, setup.experiment.method.name
     if job.split and not setup.experiment.link.activation_noise:
@@ -60,6 +68,11 @@ def _obstacle(setup: Setup) -> str | None:
         return 'adaptive weights follow the data. Use method.weighting = "equal" or "size".'
     if method.reads_every_row:
         return f"under {name} the clients send more than their updates, with no noise."
+    if setup.conductor and not setup.conductor.kept_to_the_plan:
+        return (
+            "rounds were redone, resumed or short of a site, so the plan does not say what was "
+            "sent. Each site works out its own from its log."
+        )
     return None
 
 

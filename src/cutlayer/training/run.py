@@ -23,7 +23,7 @@ from cutlayer.training.models import write_models
 from cutlayer.training.observer import Observer
 from cutlayer.training.privacy import privacy_of, require_accountant
 from cutlayer.training.replicas import with_clients_spread, with_replicas
-from cutlayer.training.setup import Setup, set_up
+from cutlayer.training.setup import Setup
 from cutlayer.training.summary import summarise
 
 
@@ -75,7 +75,7 @@ def _prepared(
         train = experiment.train.with_defaults(threads=stored.settings["train.threads"])
         experiment = experiment.model_copy(update={"train": train})
     with repeatable(experiment.train.threads, experiment.train.device):
-        setup = set_up(experiment, inputs)
+        setup = extension.set_up(experiment, inputs)
         setup = replace(setup, notes=(*notes, *setup.notes))
         require_accountant(setup)
         extension.check(setup)
@@ -96,7 +96,8 @@ def _train(
 ) -> dict[str, Any]:
     rounds = setup.experiment.train.rounds
     progress = _starting_point(setup, identity, folder, observer)
-    observer.began(_title(setup), progress.rounds, rounds)
+    extension.begin(setup, progress.rounds)
+    observer.began(title_of(setup), progress.rounds, rounds)
     finished = folder.read_summary() if progress.rounds == rounds else None
     if (
         finished
@@ -161,7 +162,7 @@ def _starting_point(
     return checkpoint.load(folder.checkpoint, setup.job.network.example.device)
 
 
-def _title(setup: Setup) -> str:
+def title_of(setup: Setup) -> str:
     federation, split = setup.job.federation, setup.job.split
     shape = "×".join(map(str, federation.rows.shape))
     task = f"{len(federation.classes)} classes" if federation.classes else "regression"

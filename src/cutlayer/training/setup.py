@@ -6,7 +6,7 @@ from typing import Protocol, TypeVar
 
 from cutlayer.engines import Choice, Job, choose_engine
 from cutlayer.experiment import Experiment
-from cutlayer.methods import METHODS, Context, Method
+from cutlayer.methods import METHODS, Context, Method, State
 from cutlayer.plan import Plan, Visit
 from cutlayer.training.footprint import require_room
 from cutlayer.training.inputs import Inputs
@@ -27,6 +27,16 @@ class Replicas(Protocol):
     ) -> Iterator[Result]: ...
 
 
+class Conductor(Protocol):
+    """Runs the rounds where clients can fail."""
+
+    @property
+    def kept_to_the_plan(self) -> bool:
+        """No round was redone, or went without one of its clients."""
+
+    def train_round(self, state: State, round_index: int) -> tuple[list[Visit], State]: ...
+
+
 @dataclass(frozen=True)
 class Setup:
     experiment: Experiment  # defaults filled in
@@ -37,9 +47,17 @@ class Setup:
     context: Context
     notes: tuple[str, ...]
     replicas: Replicas | None = None
+    conductor: Conductor | None = None
 
     def visits(self, round_index: int) -> list[Visit]:
         return (self.plan.pooled_visits if self.job.pooled else self.plan.visits)(round_index)
+
+    def train_round(self, state: State, round_index: int) -> tuple[list[Visit], State]:
+        """The visits that were made, and the new state."""
+        if self.conductor:
+            return self.conductor.train_round(state, round_index)
+        visits = self.visits(round_index)
+        return visits, self.method.round(state, visits, self.context)
 
 
 def set_up(experiment: Experiment, inputs: Inputs) -> Setup:
@@ -47,12 +65,12 @@ def set_up(experiment: Experiment, inputs: Inputs) -> Setup:
     return setup_for(*job_for(experiment, inputs, METHODS[experiment.method.name].placement))
 
 
-def setup_for(experiment: Experiment, job: Job) -> Setup:
+def setup_for(experiment: Experiment, job: Job, choice: Choice | None = None) -> Setup:
     method = METHODS[experiment.method.name]
     train, network, federation = experiment.train, job.network, job.federation
     method.check(job)
     require_room(experiment, method, job)
-    choice = choose_engine(train.engine, job, experiment.link)
+    choice = choice or choose_engine(train.engine, job, experiment.link)
     sizes, weighting = federation.sizes, method.weighting_under(experiment)
     return Setup(
         experiment=experiment,

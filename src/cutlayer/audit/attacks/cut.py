@@ -43,7 +43,8 @@ def activations(
         apart = torch.cat([tensor.reshape(batches, -1) for tensor in found], dim=1) - wanted
         # Smooth images first, since pooling leaves many rough ones that nearly fit.
         smoothing = for_noise + _SMOOTHING * _FIRST ** max(0, 1 - 2 * done)
-        return apart.square().mean(dim=1) / power + smoothing * form.roughness(x)
+        misfit: Tensor = apart.square().mean(dim=1) / power + smoothing * form.roughness(x)
+        return misfit
 
     by_adam(loss, [x], form, steps, tick, signed=False)
     return x.detach()

@@ -130,7 +130,8 @@ def apply(encoding: Encoding, rows: "pl.DataFrame", dtype: str = "float32") -> A
     memory.require(math.prod(shape) * np.dtype(dtype).itemsize, what, advice)
     features, start = np.zeros(shape, dtype), 0
     for name, column in encoding.columns.items():
-        cells = rows[name]
+        # A site leaves out a column that is empty there.
+        cells = rows[name] if name in rows else rows[:, 0].clear(len(rows)).cast(float)
         if column.kind != "category":
             scaled = np.nan_to_num((_numbers(cells) - column.mean) / column.scale)
             features[:, start] = scaled.clip(-1e30, 1e30)

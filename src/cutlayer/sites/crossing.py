@@ -1,0 +1,101 @@
+"""A split step's messages on the wire. Each side rehearses the step to learn what to expect."""
+
+import math
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from cutlayer.engines import Job, Tally
+from cutlayer.engines.exchange import ClientStep, Messages, ServerStep, take_step
+from cutlayer.engines.link import Link, size_of
+from cutlayer.engines.stages import Packed
+from cutlayer.models import Weights
+from cutlayer.models.tensors import named_tensors
+from cutlayer.plan import Visit
+from cutlayer.sites.channel import Channel
+from cutlayer.sites.messages import Crossing
+from cutlayer.sites.wire import FRAME_BYTES, RefusalError, checked, is_finite
+from cutlayer.training.setup import Setup
+
+_SCALES, _HEADER_BYTES_A_TENSOR = " scales", 1000
+
+
+def _rehearsal(job: Job, rows: int) -> list[Messages]:
+    """What is sent in a step on so many rows: up, down, and again if it is U-shaped."""
+    if (split := job.split) is None:
+        return []
+    visit = Visit(next(iter(job.federation.clients)), (), [np.zeros(rows, np.int64)], [0.0])
+    shared, weights = (job, Link(Tally()), visit, 0), job.network.start()
+    client, server = (job.party(part, part.select(weights)) for part in (split.client, split.back))
+    return take_step(ClientStep(*shared, client), ServerStep(*shared, server))
+
+
+def most_bytes(setup: Setup) -> int:
+    """Of the tensors in any one message of this run."""
+    size, largest = setup.experiment.train.batch_size, max(setup.context.sizes.values())
+    rows = max(largest, 2) if size == "full" else size + 1  # batch norm may add a row
+    model = named_tensors(setup.job.network.module)
+    sizes = [size_of(model), *map(size_of, _rehearsal(setup.job, rows))]
+    return max(sizes) + _HEADER_BYTES_A_TENSOR * len(model) + FRAME_BYTES
+
+
+class Crossings:
+    def __init__(self, job: Job, link: Link) -> None:
+        self._job, self._link = job, link
+        self.rehearsal = cache(partial(_rehearsal, job))
+
+    def outgoing(self, messages: Messages) -> tuple[Crossing, Weights]:
+        tensors: Weights = {}
+        for kind, message in messages.items():
+            for index, leaf in enumerate(tree_leaves(message)):
+                name = f"{kind} {index}"
+                if isinstance(leaf, Tensor) and self._link.packs(kind, leaf):
+                    tensors[name], tensors[name + _SCALES] = self._packed(leaf)
+                elif isinstance(leaf, Tensor):
+                    tensors[name] = leaf
+        return Crossing(others=_others(messages)), tensors
+
+    def incoming(
+        self, channel: Channel, like: Messages, steps: float = math.inf
+    ) -> tuple[Messages, int]:
+        """The messages, and their bytes."""
+        crossing, tensors = channel.answer(Crossing, steps, size_of(like))
+        if crossing.others != _others(like):
+            raise RefusalError("sent other sizes or numbers across the cut than were expected")
+        arrived, size = {}, size_of(tensors)
+        for kind, message in like.items():
+            leaves, structure = tree_flatten(message)
+            for index, leaf in enumerate(leaves):
+                if isinstance(leaf, Tensor):
+                    leaves[index] = self._taken(tensors, f"{kind} {index}", leaf)
+            arrived[kind] = tree_unflatten(leaves, structure)
+        checked(tensors, {})
+        classes = len(self._job.federation.classes)
+        labels = arrived.get("labels") if classes else None
+        if labels is not None and not 0 <= labels.min() <= labels.max() < classes:
+            raise RefusalError("sent a label that is none of the classes")
+        return arrived, size
+
+    def _taken(self, tensors: Weights, name: str, like: Tensor) -> Tensor:
+        """It is taken out of `tensors`."""
+        own = {key: tensors.pop(key) for key in (name, name + _SCALES) if key in tensors}
+        packs = self._link.settings.precision != "full" and like.is_floating_point()
+        if packs and name + _SCALES in own:
+            examples = dict(zip((name, name + _SCALES), self._packed(like), strict=True))
+            own = {name: Packed(*checked(own, examples).values()).unpacked(like)}
+        return checked(own, {name: like})[name].requires_grad_(like.requires_grad)
+
+    def _packed(self, tensor: Tensor) -> Packed:
+        return Packed.of(tensor.detach(), self._link.settings.precision)
+
+
+def overflows(reply: Messages, like: Messages) -> bool:
+    pairs = zip(tree_leaves(reply), tree_leaves(like), strict=True)
+    return any(isinstance(a, Tensor) and not is_finite(a) and is_finite(b) for a, b in pairs)
+
+
+def _others(messages: Any) -> list[str]:
+    return [repr(leaf) for leaf in tree_leaves(messages) if not isinstance(leaf, Tensor)]

@@ -1,0 +1,170 @@
+"""All that the coordinator and a site can say to each other, in the order in which they say it."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, model_validator
+
+from cutlayer.data.source import Form
+from cutlayer.data.tables.encoding import Encoding, Summary
+from cutlayer.data.targets import MAX_CLASSES
+
+MOST_ROWS, _MOST_VALUES_A_ROW, _LARGEST_SUM = 50_000_000, 50_000_000, 1e120
+Rows = Annotated[int, Field(ge=0, le=MOST_ROWS)]
+Index = Annotated[int, Field(ge=0, lt=2**63)]
+Words = Annotated[str, Field(max_length=2000)]
+Names = Annotated[list[str], Field(max_length=10_000)]
+Numbers = list[Annotated[int, Field(ge=-(2**63), lt=2**63)]]
+Labels = Annotated[
+    Numbers | list[Annotated[str, Field(max_length=255)]], Field(max_length=MAX_CLASSES)
+]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+    kind: str
+
+
+class Hello(Message):
+    kind: Literal["hello"] = "hello"
+    version: Words  # cutlayer's
+
+
+class Welcome(Message):
+    kind: Literal["welcome"] = "welcome"
+    settings: dict[str, JsonValue]  # by dotted key, and only those that are not at their default
+    model_hash: Words | None  # of the file, if the model is the user's own
+
+
+class Header(Message):
+    kind: Literal["header"] = "header"
+    columns: Names | None  # none unless the data is a table that names them
+
+
+class Columns(Message):
+    kind: Literal["columns"] = "columns"
+    columns: Names | None
+
+
+class Offer(Message):
+    """What a site holds."""
+
+    kind: Literal["offer"] = "offer"
+    shape: Annotated[list[Annotated[Rows, Field(ge=1)]], Field(min_length=1, max_length=8)]
+    stored_as: Literal["uint8", "int64", "float"]
+    classes: Labels  # none in a regression
+    outputs: Annotated[int, Field(ge=1, le=MAX_CLASSES)]
+    train: Annotated[list[Rows], Field(max_length=MAX_CLASSES)]  # by class, or else one count
+    validation: Rows
+    holdout: Rows
+    form: Form | None  # of a table, as is the summary
+    summary: Summary | None
+    digest: Words  # of its rows, so that a change is noticed
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> Self:
+        rows, classes = sum(self.train), len(self.classes)
+        if len(self.train) != max(1, len(set(self.classes))) or classes not in (0, self.outputs):
+            raise ValueError("its classes and their counts differ in number")
+        if not 0 < rows <= MOST_ROWS or math.prod(self.shape) > _MOST_VALUES_A_ROW:
+            raise ValueError(f"a site has 1 to {MOST_ROWS:,} rows, each of at most as many values")
+        if (self.form is None) != (self.summary is None):
+            raise ValueError("a table has both a form and a summary")
+        if self.summary and (self.summary.target is None) != bool(classes):
+            raise ValueError("a table's label is summed if and only if it is a number")
+        for own in (*self.summary.columns.values(), self.summary.target) if self.summary else ():
+            if own and own.count + own.missing != rows:
+                raise ValueError("a column's cells do not add up to the rows")
+            if own and max(abs(own.total), own.squares**0.5) > _LARGEST_SUM:
+                raise ValueError("a column's sums are too large")
+        return self
+
+
+class Terms(Message):
+    kind: Literal["terms"] = "terms"
+    run: Words
+    classes: Labels
+    places: list[Index]  # of the site's own classes among those
+    form: Form | None
+    encoding: Encoding | None
+
+
+class Ready(Message):
+    kind: Literal["ready"] = "ready"
+    layout: Words  # a digest of the names, shapes and types of its model's tensors
+
+
+class Frozen(Message):
+    """With the tensors that training leaves alone."""
+
+    kind: Literal["frozen"] = "frozen"
+
+
+class Request(Message):
+    trained_in: Index | None  # the site's last round that counted
+
+
+class Train(Request):
+    """With the weights to start from."""
+
+    kind: Literal["train"] = "train"
+    round_index: Index
+
+
+class Crossing(Message):
+    """With one side's tensors for a split step."""
+
+    kind: Literal["crossing"] = "crossing"
+    others: list[Words]  # how what is not a tensor, such as a size, prints
+
+
+class Update(Message):
+    """With the trained weights, and the mean loss if the site knows it."""
+
+    kind: Literal["update"] = "update"
+
+
+class Score(Request):
+    """With the model."""
+
+    kind: Literal["score"] = "score"
+    role: Literal["holdout", "validation"]
+
+
+class Scored(Message):
+    """With counts, and the mean loss."""
+
+    kind: Literal["scores"] = "scores"
+
+
+class Collect(Request):
+    kind: Literal["collect"] = "collect"
+
+
+class Kept(Message):
+    """With the tensors that the site kept to itself until the end."""
+
+    kind: Literal["own tensors"] = "own tensors"
+
+
+class Finish(Request):
+    """With the model."""
+
+    kind: Literal["finish"] = "finish"
+
+
+class Received(Message):
+    kind: Literal["received"] = "received"
+
+
+class Stop(Message):
+    kind: Literal["stop"] = "stop"
+    reason: Words
+    final: bool  # trying again would be no use
+
+
+_Greeting = Hello | Welcome | Header | Columns | Offer | Terms | Ready | Frozen
+_Work = Train | Crossing | Update | Score | Scored | Collect | Kept | Finish | Received | Stop
+ANY_MESSAGE: TypeAdapter[Message] = TypeAdapter(
+    Annotated[_Greeting | _Work, Field(discriminator="kind")]
+)

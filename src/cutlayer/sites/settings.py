@@ -1,0 +1,112 @@
+"""Which settings pass from the coordinator to a site, and which stay each party's own."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from cutlayer.errors import InputError
+from cutlayer.experiment import AT_SITES, IN_MEMORY, DataSettings, Experiment, Fault, validate
+from cutlayer.methods import METHODS
+from cutlayer.models.pretrained import is_pretrained
+from cutlayer.models.zoo import ZOO
+from cutlayer.sites.messages import Welcome
+from cutlayer.training import settings_faults
+
+# These describe rows in one place.
+UNUSED_AT_SITES: dict[str, Any] = {"data.source": AT_SITES} | dict.fromkeys(
+    f"data.{key}"
+    for key in ("test", "clients", "partition", "imbalance", "compare", "leave_one_site_out")
+)
+_OF_THE_MACHINE = ("train.device", "train.threads")
+_OF_THE_FILE = ("data.header", "data.missing", "data.separator", "data.decimal", "data.sheet")
+_NEVER_TAKEN = (*UNUSED_AT_SITES, *_OF_THE_MACHINE, "train.engine", "model.weights")
+_DEFAULTS = Experiment(data=DataSettings(source=AT_SITES)).flat()
+
+
+def sites_faults(experiment: Experiment) -> Iterator[Fault]:
+    yield from settings_faults(experiment)
+    name = experiment.method.name
+    if name in METHODS and not METHODS[name].at_sites:
+        able = ", ".join(name for name, method in METHODS.items() if method.at_sites)
+        yield Fault((), f"method.name: {name} runs only in simulation. Real sites run {able}.")
+    elif name in METHODS and METHODS[name].own_tensors and experiment.train.output != "last":
+        yield Fault((), f'train.output: at real sites, {name} has a whole model only at "last".')
+    if is_pretrained(experiment.model.name):
+        yield Fault((), "model.name: pretrained models run only in simulation.")
+
+
+def welcome_for(experiment: Experiment) -> Welcome:
+    changed = {key: value for key, value in experiment.flat().items() if value != _DEFAULTS[key]}
+    settings = {k: v for k, v in changed.items() if k not in _NEVER_TAKEN and "audit." not in k}
+    file, _, function = (experiment.model.name or "").rpartition(":")
+    if file:
+        settings["model.name"] = f"{Path(file).name}:{function}"
+    return Welcome(settings=settings, model_hash=_hash_of(Path(file)) if file else None)
+
+
+class Wishes:
+    """A site's own settings. Most are conditions, which the coordinator's must meet."""
+
+    def __init__(self, given: Mapping[str, Any], source: str, model: str | None) -> None:
+        self._given, self._model = dict(given), model
+        validate(self._given | {"data.source": source}, _only_own_faults)
+        local = (*_OF_THE_MACHINE, *_OF_THE_FILE)
+        self._own = {key: self._given.pop(key) for key in local if key in given}
+        self._own |= {"data.source": source, "data.partition": "files", "train.engine": "eager"}
+        if unused := [key for key in self._given if key in _NEVER_TAKEN]:
+            raise InputError(f"--set: {unused[0]} means nothing at a site.")
+        if model not in (None, IN_MEMORY):
+            _hash_of(Path(str(model).rpartition(":")[0]))
+
+    def experiment(self, welcome: Welcome) -> Experiment:
+        """No path that the coordinator names is ever opened."""
+        taken = {key: value for key, value in welcome.settings.items() if key not in _NEVER_TAKEN}
+        name = self._model_name(taken.get("model.name"), welcome.model_hash)
+        experiment = validate(taken | self._own | {"model.name": name}, sites_faults)
+        self.require_met(experiment, is_complete=False)
+        return experiment
+
+    def require_met(self, experiment: Experiment, is_complete: bool) -> None:
+        settings = experiment.flat()
+        faults = [
+            f"This site takes part only if {key} is {wanted!r}, and it is {settings[key]!r}."
+            for key, wanted in self._given.items()
+            if settings[key] != wanted and (is_complete or settings[key] is not None)
+        ]
+        if faults:
+            raise InputError(*faults)
+
+    def _model_name(self, asked: Any, digest: str | None) -> str | None:
+        own = self._model
+        if asked in (None, *ZOO):
+            if own:
+                raise InputError(
+                    "--model: the coordinator's model is a built-in one. Leave it out."
+                )
+            return None if asked is None else str(asked)
+        if IN_MEMORY in (asked, own):
+            if asked != own:
+                raise InputError("Either every party is handed the model as an object, or none is.")
+            return own
+        file, _, function = (own or "").rpartition(":")
+        if function != str(asked).rpartition(":")[2] or not own:
+            raise InputError(
+                f"The coordinator's model is {asked!r:.200}. Get that file, read it, and give it "
+                "and its function to --model."
+            )
+        if _hash_of(Path(file)) != digest:
+            raise InputError(f"--model: {file} differs from the coordinator's. Get its copy.")
+        return own
+
+
+def _only_own_faults(experiment: Experiment) -> Iterator[Fault]:
+    return (fault for fault in settings_faults(experiment) if "train.device" in fault.keys)
+
+
+def _hash_of(file: Path) -> str:
+    """The same under either line ending."""
+    try:
+        return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    except OSError as error:
+        raise InputError(f"Cannot read the model's file {file}: {error.strerror}.") from error
