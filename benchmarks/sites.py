@@ -16,6 +16,7 @@ import numpy as np
 import cutlayer
 from benchmarks.table import header, row
 from benchmarks.workloads import images
+from cutlayer.costs import RoundCost
 from cutlayer.memory import in_units
 from tests.sites.parties import Consortium
 
@@ -75,14 +76,25 @@ def delay() -> None:
     methods["sfl-v1, U-shaped"] = {"model.tail": "relu4"}
     for name, settings in methods.items():
         with _consortium(3, settings | {"train.rounds": 6}) as parties:
-            costs = cutlayer.cuts(parties.settings, latency=_DELAY_MS, bandwidth=10_000)
-            (predicted,) = (1000 * cost.seconds for cost in costs.cuts if cost.cut == costs.cut)
+            predicted = _predicted_ms(parties)
             far = _delayed(parties.address)
             everyone = parties.serve(), *(parties.join(n, address=far) for n in parties.files)
             for party in everyone:
                 party.succeeds()
             measured = _round_ms(cutlayer.Result("run"))
         row(name, f"{measured:.0f}", f"{predicted:.0f}", f"{measured / predicted:.2f}×")
+
+
+def _predicted_ms(parties: Consortium) -> float:
+    """`cuts` is told the delay, and the speed at which this machine trains in one process."""
+
+    def own_cost(**speeds: float) -> RoundCost:
+        costs = cutlayer.cuts(parties.settings, latency=_DELAY_MS, bandwidth=10_000, **speeds)
+        return next(cost for cost in costs.cuts if cost.cut == costs.cut)
+
+    work, here = own_cost(), _round_ms(parties.simulated(**{"train.engine": "eager"}))
+    speed = (work.client_operations + work.server_operations) / here / 1e6
+    return 1000 * own_cost(client_speed=speed, server_speed=speed).seconds
 
 
 def _delayed(address: str) -> str:

@@ -28,7 +28,7 @@ def as_inputs(received: Any, awaiting: Sequence[bool]) -> tuple[Any, list[Tensor
 
 
 def gradients_of(
-    outputs: Any, slopes: Sequence[Tensor | None], inputs: Sequence[Tensor]
+    outputs: Any, slopes: Sequence[Tensor | None], inputs: Sequence[Tensor], again: bool = False
 ) -> Sequence[Tensor | None]:
     """Backpropagate one slope for each output that needs one. None stands for no gradient."""
     roots = [tensor for tensor in tensors_in(outputs) if tensor.requires_grad]
@@ -36,4 +36,4 @@ def gradients_of(
     if not live or not inputs:
         return [None] * len(inputs)
     sources, given = zip(*live, strict=True)
-    return torch.autograd.grad(sources, inputs, given, allow_unused=True)
+    return torch.autograd.grad(sources, inputs, given, retain_graph=again, allow_unused=True)

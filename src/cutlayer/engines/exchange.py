@@ -47,8 +47,10 @@ class _Side:
 class ClientStep(_Side):
     reuse: int = 1  # updates from the one gradient that comes back
 
-    def begin(self) -> Messages:
+    def __post_init__(self) -> None:
         self._x, self._y = self.job.batch(self.visit, self.step)
+
+    def begin(self) -> Messages:
         self._at_kept: Sequence[Tensor | None] = []
         self._sent, self._kept = self._front()
         activations = self.link.noised_activations(self._sent, self._key("activations"))
@@ -97,8 +99,11 @@ class ServerStep(_Side):
                 return {"outputs": outputs}
             slopes = self._from_loss(outputs[0], arrived["labels"], leaves)
             at_cut = self.link.defended_gradients(slopes, self._key("gradients"))
-        self.party.update(self.visit.rates[self.step] * self.pace)
         return {"cut gradients": at_cut}
+
+    def finish(self) -> None:
+        """Once the cut's gradients are on their way."""
+        self.party.update(self.visit.rates[self.step] * self.pace)
 
 
 def take_step(client: ClientStep, server: ServerStep) -> list[Messages]:
@@ -108,6 +113,7 @@ def take_step(client: ClientStep, server: ServerStep) -> list[Messages]:
         transcript.append(_delivered(up, client.link))
         transcript.append(_delivered(server.answer(transcript[-1]), client.link))
         up = client.answer(transcript[-1])
+    server.finish()
     return transcript
 
 

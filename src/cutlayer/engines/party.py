@@ -24,6 +24,9 @@ class Party:
     optimizer: Optimizer
     correction: Correction | None = None
     start: Weights | None = None
+    # Leave its own gradients until `update`. That is more work, but less for the other to wait for.
+    replies_first: bool = False
+    _owed: list[tuple[Any, Sequence[Tensor | None]]] = field(default_factory=list)
     _leaves: Weights = field(default_factory=dict)
     _gradients: Weights = field(default_factory=dict)
 
@@ -36,6 +39,9 @@ class Party:
         self, outputs: Any, slopes: Sequence[Tensor | None], inputs: Sequence[Tensor] = ()
     ) -> Sequence[Tensor | None]:
         """Returns the gradients of `inputs`."""
+        if self.replies_first and inputs:
+            self._owed.append((outputs, slopes))
+            return gradients_of(outputs, slopes, inputs, again=True)
         found = gradients_of(outputs, slopes, [*inputs, *self._leaves.values()])
         for name, gradient in zip(self._leaves, found[len(inputs) :], strict=True):
             if gradient is not None:
@@ -53,6 +59,8 @@ class Party:
         return self.backward(losses, slopes, inputs)
 
     def update(self, lr: float) -> None:
+        while self._owed:
+            self.backward(*self._owed.pop())
         gradients, self._gradients, self._leaves = self._gradients, {}, {}
         if self.correction and self.start:
             for name, gradient in gradients.items():

@@ -23,8 +23,12 @@ from cutlayer.sites.wire import (
 )
 
 SERVICE, CALL = "cutlayer.Coordinator", "Connect"
-# Far above a frame's size, so that `Decoder` is mostly the one to refuse, with its reason.
-GRPC_OPTIONS = [("grpc.max_receive_message_length", 64 * FRAME_BYTES)]
+GRPC_OPTIONS = [
+    # Far above a frame's size, so that `Decoder` is mostly the one to refuse, with its reason.
+    ("grpc.max_receive_message_length", 64 * FRAME_BYTES),
+    ("grpc.http2.max_frame_size", 2 * FRAME_BYTES),
+    ("grpc.enable_retries", 0),  # which would keep copies of what was sent
+]
 _SECONDS_BETWEEN_BEATS = 0.25
 Expected = TypeVar("Expected", bound=Message)
 

@@ -2,7 +2,6 @@
 
 import math
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +11,7 @@ from cutlayer.engines import Job, Tally
 from cutlayer.engines.exchange import ClientStep, Messages, ServerStep, take_step
 from cutlayer.engines.link import Link, size_of
 from cutlayer.engines.stages import Packed
-from cutlayer.models import Weights
+from cutlayer.models import Weights, tensors_in
 from cutlayer.models.tensors import named_tensors
 from cutlayer.plan import Visit
 from cutlayer.sites.channel import Channel
@@ -23,14 +22,23 @@ from cutlayer.training.setup import Setup
 _SCALES, _HEADER_BYTES_A_TENSOR = " scales", 1000
 
 
-def _rehearsal(job: Job, rows: int) -> list[Messages]:
+class Rehearsed:
+    """What one side sent in a rehearsal, ready to be compared with at every step."""
+
+    def __init__(self, messages: Messages) -> None:
+        self.flat = {kind: tree_flatten(message) for kind, message in messages.items()}
+        self.others = [repr(leaf) for leaf in tree_leaves(messages) if not isinstance(leaf, Tensor)]
+        self.size, self.is_finite = size_of(messages), all(map(is_finite, tensors_in(messages)))
+
+
+def _rehearsal(job: Job, rows: int) -> list[Rehearsed]:
     """What is sent in a step on so many rows: up, down, and again if it is U-shaped."""
     if (split := job.split) is None:
         return []
     visit = Visit(next(iter(job.federation.clients)), (), [np.zeros(rows, np.int64)], [0.0])
     shared, weights = (job, Link(Tally()), visit, 0), job.network.start()
     client, server = (job.party(part, part.select(weights)) for part in (split.client, split.back))
-    return take_step(ClientStep(*shared, client), ServerStep(*shared, server))
+    return list(map(Rehearsed, take_step(ClientStep(*shared, client), ServerStep(*shared, server))))
 
 
 def most_bytes(setup: Setup) -> int:
@@ -38,7 +46,7 @@ def most_bytes(setup: Setup) -> int:
     size, largest = setup.experiment.train.batch_size, max(setup.context.sizes.values())
     rows = max(largest, 2) if size == "full" else size + 1  # batch norm may add a row
     model = named_tensors(setup.job.network.module)
-    sizes = [size_of(model), *map(size_of, _rehearsal(setup.job, rows))]
+    sizes = [size_of(model), *(sent.size for sent in _rehearsal(setup.job, rows))]
     return max(sizes) + _HEADER_BYTES_A_TENSOR * len(model) + FRAME_BYTES
 
 
@@ -49,34 +57,38 @@ class Crossings:
 
     def outgoing(self, messages: Messages) -> tuple[Crossing, Weights]:
         tensors: Weights = {}
+        others = []
         for kind, message in messages.items():
             for index, leaf in enumerate(tree_leaves(message)):
                 name = f"{kind} {index}"
-                if isinstance(leaf, Tensor) and self._link.packs(kind, leaf):
+                if not isinstance(leaf, Tensor):
+                    others.append(repr(leaf))
+                elif self._link.packs(kind, leaf):
                     tensors[name], tensors[name + _SCALES] = self._packed(leaf)
-                elif isinstance(leaf, Tensor):
+                else:
                     tensors[name] = leaf
-        return Crossing(others=_others(messages)), tensors
+        return Crossing(others=others), tensors
 
     def incoming(
-        self, channel: Channel, like: Messages, steps: float = math.inf
+        self, channel: Channel, like: Rehearsed, steps: float = math.inf
     ) -> tuple[Messages, int]:
         """The messages, and their bytes."""
-        crossing, tensors = channel.answer(Crossing, steps, size_of(like))
-        if crossing.others != _others(like):
+        crossing, tensors = channel.answer(Crossing, steps, like.size)
+        if crossing.others != like.others:
             raise RefusalError("sent other sizes or numbers across the cut than were expected")
-        arrived, size = {}, size_of(tensors)
-        for kind, message in like.items():
-            leaves, structure = tree_flatten(message)
-            for index, leaf in enumerate(leaves):
-                if isinstance(leaf, Tensor):
-                    leaves[index] = self._taken(tensors, f"{kind} {index}", leaf)
+        arrived, size = {}, sum(tensor.nbytes for tensor in tensors.values())
+        for kind, (examples, structure) in like.flat.items():
+            leaves = [
+                self._taken(tensors, f"{kind} {index}", leaf) if isinstance(leaf, Tensor) else leaf
+                for index, leaf in enumerate(examples)
+            ]
             arrived[kind] = tree_unflatten(leaves, structure)
         checked(tensors, {})
         classes = len(self._job.federation.classes)
-        labels = arrived.get("labels") if classes else None
-        if labels is not None and not 0 <= labels.min() <= labels.max() < classes:
-            raise RefusalError("sent a label that is none of the classes")
+        if classes and "labels" in arrived:
+            labels = arrived["labels"].tolist()
+            if not 0 <= min(labels) <= max(labels) < classes:
+                raise RefusalError("sent a label that is none of the classes")
         return arrived, size
 
     def _taken(self, tensors: Weights, name: str, like: Tensor) -> Tensor:
@@ -90,12 +102,3 @@ class Crossings:
 
     def _packed(self, tensor: Tensor) -> Packed:
         return Packed.of(tensor.detach(), self._link.settings.precision)
-
-
-def overflows(reply: Messages, like: Messages) -> bool:
-    pairs = zip(tree_leaves(reply), tree_leaves(like), strict=True)
-    return any(isinstance(a, Tensor) and not is_finite(a) and is_finite(b) for a, b in pairs)
-
-
-def _others(messages: Any) -> list[str]:
-    return [repr(leaf) for leaf in tree_leaves(messages) if not isinstance(leaf, Tensor)]

@@ -16,7 +16,7 @@ from cutlayer.engines.party import Party
 from cutlayer.models import Weights
 from cutlayer.plan import Visit
 from cutlayer.sites.channel import Channel, SupersededError
-from cutlayer.sites.crossing import Crossings, overflows
+from cutlayer.sites.crossing import Crossings
 from cutlayer.sites.messages import (
     Collect,
     Finish,
@@ -56,6 +56,7 @@ class SitesEngine:
             for name, own in starts.items():
                 weights = copied(split.back.select(own))
                 servers[name] = self._job.party(split.back, weights, correction, own)
+                servers[name].replies_first = len(visits) == 1  # or it has others to get on with
             _in_turn([self._serving(visit, servers[visit.client]) for visit in visits])
         for visit in visits:
             back = servers.pop(visit.client).learner.weights if servers else {}
@@ -158,12 +159,14 @@ class SitesEngine:
                     except IndexError as error:
                         raise RefusalError("sent an index that is out of range") from error
                     crossing, tensors = self._crossings.outgoing(reply)
-                    if overflows(reply, down):
+                    if down.is_finite and not all(map(is_finite, tensors.values())):
                         raise _overflow()
                     channel.send(crossing, pack(tensors))
                 self._tally.bytes_up += size
                 self._tally.bytes_down += size_of(tensors)
-                if not is_shared or "cut gradients" in reply:
+                if is_over := "cut gradients" in reply:
+                    server.finish()
+                if is_over or not is_shared:
                     yield
         if not self._sites_know_loss:
             with self._talking_to(visit.client):

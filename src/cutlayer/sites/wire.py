@@ -4,10 +4,12 @@ A message is a prefix, its fields as JSON, and its tensors as safetensors, cut i
 frame only says that its sender is alive.
 """
 
+import cmath
 import struct
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+import safetensors.numpy
 import safetensors.torch
 import torch
 from pydantic import ValidationError
@@ -17,9 +19,11 @@ from cutlayer.errors import describe
 from cutlayer.memory import in_units
 from cutlayer.models import Weights
 from cutlayer.sites.messages import ANY_MESSAGE, Message
+from cutlayer.training.storage import savable
 
 PROTOCOL = 1
 FRAME_BYTES, MOST_FIELD_BYTES = 1_000_000, 16_000_000
+_IN_NUMPY = {torch.float64, torch.float32, torch.float16, torch.int64, torch.int8}
 _MARK = b"cutlayer"
 _PREFIX = struct.Struct("<8sHIIQ")  # the mark, the protocol, the task, and the two parts' sizes
 
@@ -43,13 +47,11 @@ class Packet(NamedTuple):
 
 
 def pack(tensors: Mapping[str, Tensor]) -> bytes:
-    own: dict[int, Tensor] = {}  # the format has no shared tensors
-    named = {}
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        is_first = own.setdefault(tensor.untyped_storage().data_ptr(), tensor) is tensor
-        named[name] = tensor if is_first and tensor._base is None else tensor.clone()
-    return safetensors.torch.save(named) if named else b""
+    if any(tensor.dtype not in _IN_NUMPY for tensor in tensors.values()):
+        return safetensors.torch.save(savable(tensors))
+    # The same bytes in half the time, which counts at every step.
+    arrays = {name: tensor.contiguous().numpy(force=True) for name, tensor in tensors.items()}
+    return safetensors.numpy.save(arrays) if arrays else b""
 
 
 def frames(message: Message, packed: bytes = b"", task: int = 0) -> Iterator[bytes]:
@@ -145,4 +147,4 @@ def is_finite(tensor: Tensor) -> bool:
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return True
     values = tensor.detach().float() if tensor.itemsize == 1 else tensor.detach()
-    return bool(torch.isfinite(values.sum()) or values.isfinite().all())  # a sum is quicker
+    return cmath.isfinite(values.sum().item()) or bool(values.isfinite().all())  # a sum is quicker

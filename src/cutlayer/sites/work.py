@@ -130,13 +130,16 @@ class Work:
         part, correction = self._job.client_part, method.correction(experiment)
         party = self._job.party(part, copied(start), correction, start)
         reuse = experiment.method.reuse if method.shares_server else 1
-        for step, rows in enumerate(visit.batches):
-            replies = self._crossings.rehearsal(len(rows))[1::2]
-            client = ClientStep(self._job, link, visit, step, party, reuse)
-            up = client.begin()
-            for like in replies:
-                self._send(*self._crossings.outgoing(up), visit.round_index + 1)
-                up = client.answer(self._crossings.incoming(self._channel, like)[0])
+        count, number = len(visit.batches), visit.round_index + 1
+        steps = (ClientStep(self._job, link, visit, step, party, reuse) for step in range(count))
+        client: ClientStep | None = next(steps)
+        while client:
+            self._send(*self._crossings.outgoing(client.begin()), number)
+            following = next(steps, None)  # its rows are read while the coordinator works
+            for like in self._crossings.rehearsal(len(visit.batches[client.step]))[1::2]:
+                if up := client.answer(self._crossings.incoming(self._channel, like)[0]):
+                    self._send(*self._crossings.outgoing(up), number)
+            client = following
         return dict(party.learner.weights)
 
     def _score(self, request: Score, tensors: Weights) -> None:

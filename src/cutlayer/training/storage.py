@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,17 +38,21 @@ def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     write_text(path, json.dumps(content, indent=indent, allow_nan=False) + "\n")
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+def savable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     seen, own = set(), {}
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().contiguous()
         memory = tensor.untyped_storage().data_ptr()
         own[name] = tensor.clone() if memory in seen else tensor  # the format has no shared tensors
         seen.add(memory)
+    return own
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
     with replacing(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode
-        save_file(own, draft, metadata)
+        save_file(savable(tensors), draft, metadata)
         draft.chmod(mode)  # safetensors would leave it readable by its owner alone
 
 

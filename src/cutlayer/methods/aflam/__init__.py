@@ -1,7 +1,7 @@
 """AFLAM (Wu et al.): a client weighs more the larger its gradients have lately been.
 
-The paper's own formula was not available to us. `Rule.factors` is our reconstruction, and the only
-place that would have to change.
+The paper's own formula was not available to us. `Rule.factors` is our reconstruction. To change it,
+change that and its faster twin in `fused`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +16,8 @@ from cutlayer.models import Weights
 
 WEIGHT, _VISITS, _MEMORY = "aflam:weight", "aflam:visits", "aflam:memory:"
 _TINY = 1e-12
+Sums = Iterator[tuple[str, Tensor, Tensor]]
+"""For each tensor: its name, Σ φ·Δ / Σ φ, and Σ φ as (client, twin)."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +56,12 @@ class Rule:
         memory ← γ·memory + (1 − γ)·(signal/Σ η)², in place, and r = √(memory/(1 − γⁿ)) + 1e-12.
         The factor is r over the clients' mean r, clipped to [1/cap, cap].
         """
-        scales = [(1 - self.decay**update.visits) ** -0.5 for update in updates]
+        scales = list(map(self._scale, updates))
         active = sum(update.share for update in updates)
         mean, scratch = torch.full_like(signals[0], _TINY), torch.empty_like(signals[0])
         one = torch.ones_like(mean)
         for signal, memory, update, scale in zip(signals, memories, updates, scales, strict=True):
-            gain = (1 - self.decay) / update.length**2
-            memory.mul_(self.decay).addcmul_(signal, signal, value=gain)
+            memory.mul_(self.decay).addcmul_(signal, signal, value=self._gain(update))
             # Not `sqrt`, which is ten times slower on a CPU where many values are zero.
             torch.rsqrt(memory, out=scratch)
             mean.addcdiv_(one, scratch, value=scale * update.share / active)
@@ -73,25 +74,49 @@ class Rule:
     def mean_change(self, updates: Sequence[Update]) -> tuple[Weights, list[Weights]]:
         """Σ φ·Δ / Σ φ, and the clients' new records."""
         records: list[Weights] = [{} for _ in updates]
+        first = next(iter(updates[0].change.values()))
+        fuses = self.per_parameter and len(first) == 1 and first.is_cpu and first.itemsize >= 4
         changes, masses = {}, []
-        for name, factors in self.factors_by_tensor(updates, records):
-            like = updates[0].change[name]
-            change, total, mass = torch.zeros_like(like), torch.zeros_like(like), []
-            for update, factor in zip(updates, factors, strict=True):
-                change.addcmul_(factor, update.change[name], value=update.share)
-                total.add_(factor, alpha=update.share)
-                mass.append(factor[..., None].sum(tuple(range(1, like.ndim + 1))) * update.share)
-            changes[name] = change.div_(total)
-            masses.append(torch.stack(mass))
+        for name, change, mass in (self._fused if fuses else self._summed)(updates, records):
+            changes[name] = change
+            masses.append(mass)
         weights = torch.stack(masses).sum(dim=0)
         for update, record, weight in zip(updates, records, weights / weights.sum(0), strict=True):
             record |= {WEIGHT: weight, _VISITS: torch.full(weight.shape, update.visits)}
         return changes, records
 
+    def _summed(self, updates: Sequence[Update], records: Sequence[Weights]) -> Sums:
+        for name, factors in self.factors_by_tensor(updates, records):
+            like, mass = updates[0].change[name], []
+            change, total = torch.zeros_like(like), like.new_zeros(())
+            for update, factor in zip(updates, factors, strict=True):
+                change.addcmul_(factor, update.change[name], value=update.share)
+                total = total.add(factor, alpha=update.share)
+                sums = factor[..., None].sum(tuple(range(1, like.ndim + 1)))
+                mass.append(sums * (update.share * like.numel() / factor.numel()))
+            yield name, change.div_(total), torch.stack(mass)
+
+    def _fused(self, updates: Sequence[Update], records: Sequence[Weights]) -> Sums:
+        from cutlayer.methods.aflam.fused import weighted_change  # Numba is slow to import
+
+        terms = [(u.share, self._gain(u), self._scale(u)) for u in updates]
+        for name in updates[0].change:
+            own = [u.change[name] for u in updates], [u.record.get(_MEMORY + name) for u in updates]
+            change, memories, mass = weighted_change(*own, terms, self.decay, self.cap, _TINY)
+            for record, memory in zip(records, memories, strict=True):
+                record[_MEMORY + name] = memory
+            yield name, change, mass
+
+    def _gain(self, update: Update) -> float:
+        return (1 - self.decay) / update.length**2
+
+    def _scale(self, update: Update) -> float:
+        return float((1 - self.decay**update.visits) ** -0.5)
+
     def factors_by_tensor(
         self, updates: Sequence[Update], records: Sequence[Weights]
     ) -> Iterator[tuple[str, Iterable[Tensor]]]:
-        """The clients' factors for each tensor, in its shape. The new memories go to `records`."""
+        """The clients' factors, which broadcast to each tensor. New memories go to `records`."""
 
         def factors(name: str, signals: Sequence[Tensor]) -> Iterator[Tensor]:
             key = _MEMORY + name
@@ -107,7 +132,7 @@ class Rule:
             return
         by_client = list(factors("", [norm_of(update.change) for update in updates]))
         for name, like in updates[0].change.items():
-            yield name, [one.view(-1, *[1] * (like.ndim - 1)).expand_as(like) for one in by_client]
+            yield name, [one.view(-1, *[1] * (like.ndim - 1)) for one in by_client]
 
 
 def norm_of(change: Weights) -> Tensor:
