@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from cutlayer.api import (
         Predictions,
         Result,
+        advise,
         audit_privacy,
         cut_points,
         cuts,
@@ -31,6 +32,7 @@ __all__ = [
     "Predictions",
     "Result",
     "RunError",
+    "advise",
     "audit_privacy",
     "cut_points",
     "cuts",
@@ -45,6 +47,7 @@ __all__ = [
     "run",
     "serve",
 ]
+_PACKAGES = ("bounds", "methods")
 
 
 def __getattr__(name: str) -> Any:
@@ -53,8 +56,8 @@ def __getattr__(name: str) -> Any:
         from importlib.metadata import version
 
         return version("cutlayer")
-    if name == "bounds":
-        return import_module("cutlayer.bounds")
+    if name in _PACKAGES:
+        return import_module(f"cutlayer.{name}")
     if name in __all__:
         from cutlayer import api
 
@@ -63,4 +66,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "bounds", "__version__"]
+    return [*__all__, *_PACKAGES, "__version__"]

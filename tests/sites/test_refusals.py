@@ -151,6 +151,14 @@ def test_a_site_runs_only_the_code_that_it_was_given():
             Wishes({}, "<python>", None).experiment(told)
 
 
+def test_a_site_runs_no_method_file_that_the_coordinator_names():
+    Path("method.py").write_text("open('it ran', 'w')")
+    told = Welcome(settings={"method.name": f"{Path.cwd()}/method.py:method"}, model_hash=None)
+    with pytest.raises(cutlayer.InputError, match="only in simulation"):
+        Wishes({}, "<python>", None).experiment(told)
+    assert not Path("it ran").exists()
+
+
 def test_a_site_opens_no_path_of_the_coordinators_and_holds_to_its_conditions():
     paths = dict.fromkeys(["data.source", "data.test", "model.weights"], str(Path.cwd()))
     told = Welcome(settings=paths | {"link.update_clip": 2.0}, model_hash=None)

@@ -1,5 +1,6 @@
 """The public functions, which `cutlayer` re-exports."""
 
+from cutlayer.api.advising import advise
 from cutlayer.api.auditing import audit_privacy
 from cutlayer.api.cutting import cut_points, cuts
 from cutlayer.api.deploying import join, keys, serve
@@ -13,6 +14,7 @@ from cutlayer.api.starter import init
 __all__ = [
     "Predictions",
     "Result",
+    "advise",
     "audit_privacy",
     "cut_points",
     "cuts",

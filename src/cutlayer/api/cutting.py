@@ -13,7 +13,8 @@ from cutlayer.costs import RoundCost, Speeds, cut_costs
 from cutlayer.data import Data
 from cutlayer.experiment import load_grid
 from cutlayer.memory import in_units
-from cutlayer.methods import METHODS, Placement
+from cutlayer.methods import Placement
+from cutlayer.methods.registry import method_named
 from cutlayer.training import Inputs, settings_faults
 from cutlayer.training.machine import repeatable
 from cutlayer.training.setup import set_up
@@ -101,7 +102,7 @@ def cuts(
     notes = ["These are the costs of the sweep's first cell."] if grid.axes else []
     settings = grid.cells[0].experiment
     method, train = settings.method, settings.train.model_copy(update={"engine": "eager"})
-    if METHODS[method.name].placement is not Placement.SPLIT:
+    if method_named(method.name).placement is not Placement.SPLIT:
         notes.append(f"{method.name} has no cut, so these are the costs under sfl-v1.")
         method = method.model_copy(update={"name": "sfl-v1"})
     with repeatable(train.threads, train.device):

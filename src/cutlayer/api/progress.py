@@ -76,7 +76,7 @@ class _Bars(SweepObserver):
 
     def counted(self, work: str, done: int, total: int) -> None:
         assert self._run is not None
-        name = f"{self._name}: {work}"
+        name = work if self._name == "training" else f"{self._name}: {work}"
         if self._bars.tasks[-1].description != name:
             self._bars.reset(self._run, total=total)  # or the time left would be the last work's
         self._bars.update(self._run, description=name, completed=done, total=total, status="")

@@ -3,12 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from cutlayer.advice import AdviceFolder
 from cutlayer.api.folders import Location, output_folder
 from cutlayer.errors import InputError, RunError, describe
 from cutlayer.reports import Record, read_records, read_sweep, write_report
+from cutlayer.reports.page import write_advice_report
 from cutlayer.training import storage
 
 MOST_CELL_PAGES = 100  # a page takes a second or two, so a larger sweep draws only its own
+_FORMATS = ("pdf", "png")
 
 
 def report(*runs: Location, out: Location | None = None) -> Path:
@@ -28,6 +31,8 @@ def report(*runs: Location, out: Location | None = None) -> Path:
 
 
 def draw_in_place(folder: Path) -> Path:
+    if (advice := AdviceFolder(folder)).pilots.exists() and advice.summary.exists():
+        return write_advice_report(storage.read_json(advice.summary), folder, _FORMATS)
     records = read_records(folder)
     cells = [record for record in records if record.folder != folder]
     for cell in cells if len(cells) <= MOST_CELL_PAGES else ():
@@ -44,7 +49,7 @@ def draw_cell(folder: Path) -> None:
 def _write(
     records: list[Record],
     folder: Path,
-    formats: tuple[str, ...] = ("pdf", "png"),
+    formats: tuple[str, ...] = _FORMATS,
     sweep: dict[str, Any] | None = None,
 ) -> Path:
     try:

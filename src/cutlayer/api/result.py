@@ -13,10 +13,16 @@ from cutlayer import draws
 from cutlayer.errors import InputError, unknown_choice
 from cutlayer.experiment import IN_MEMORY, load_grid
 from cutlayer.models import as_exported, build_module
+from cutlayer.reports.advice import advice_table
 from cutlayer.reports.records import group, read_records, read_sweep
 from cutlayer.reports.table import site_table, tables
 from cutlayer.sweep import SweepFolder
 from cutlayer.training import RunFolder
+
+_WITHOUT_A_MODEL = {
+    "sweep": "It is a sweep: take one of its cells.",
+    "advice": "It is advice: train its advised.toml.",
+}
 
 
 class Result:
@@ -55,12 +61,14 @@ class Result:
         """All the report's tables by title: the results, and any others that apply."""
         if self.summary["kind"] == "site":
             return {"Results": site_table(self.summary)}
+        if self.summary["kind"] == "advice":
+            return {"Results": advice_table(self.summary)}
         return tables(group(read_records(self.folder)), read_sweep(self.folder))
 
     def state_dict(self, client: str | None = None) -> dict[str, Tensor]:
         """The trained model's tensors, for `load_state_dict`. Under fedbn, a client has its own."""
         if not self._files.model.exists():
-            reason = self.summary.get("error", "It is a sweep: take one of its cells.")
+            reason = self.summary.get("error") or _WITHOUT_A_MODEL.get(self.summary["kind"], "")
             raise InputError(f"{self.folder} holds no model. {reason}")
         weights = load_file(self._files.model)
         if client is None:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import cutlayer
+from cutlayer.cli.advising import advise
 from cutlayer.cli.cuts import cuts
 from cutlayer.cli.deploying import join, keys, serve
 from cutlayer.cli.options import (
@@ -129,7 +130,7 @@ app.command("bounds", help="Put the bounds beside the measured values.")(
 app.command("audit", help="Try to rebuild private inputs. FILE may be a trained run's folder.")(
     _running("audit_privacy")
 )
-for _command in cuts, predict, keys, serve, join:
+for _command in cuts, advise, predict, keys, serve, join:
     app.command()(_command)
 
 

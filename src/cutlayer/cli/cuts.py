@@ -1,16 +1,12 @@
 """`cutlayer cuts`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import cutlayer
-from cutlayer.cli.options import File, Set, overrides_of
+from cutlayer.cli.options import Bandwidth, File, Latency, Set, Speed, overrides_of, speeds_of
 from cutlayer.cli.output import guarded, show_summary, show_table
-
-Bandwidth = Annotated[float | None, typer.Option(metavar="MBIT/S", help="Of each client's link.")]
-Latency = Annotated[float | None, typer.Option(metavar="MS", help="To the server and back.")]
-Speed = Annotated[float | None, typer.Option(metavar="GFLOP/S", help="What it sustains.")]
 
 
 def cuts(
@@ -23,9 +19,7 @@ def cuts(
     json: Annotated[bool, typer.Option("--json", help="Print the costs as JSON.")] = False,
 ) -> None:
     """List the cut points and what each costs."""
-    given = {"bandwidth": bandwidth, "latency": latency}
-    given |= {"client_speed": client_speed, "server_speed": server_speed}
-    speeds: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    speeds = speeds_of(bandwidth, latency, client_speed, server_speed)
     with guarded():
         found = cutlayer.cuts(file, overrides=overrides_of(changes), **speeds)
     for note in found.notes:

@@ -27,6 +27,15 @@ Ray = Annotated[
         metavar="ADDRESS", help='Spread the work over this Ray cluster, or a "local" one.'
     ),
 ]
+Bandwidth = Annotated[float | None, typer.Option(metavar="MBIT/S", help="Of each client's link.")]
+Latency = Annotated[float | None, typer.Option(metavar="MS", help="To the server and back.")]
+Speed = Annotated[float | None, typer.Option(metavar="GFLOP/S", help="What it sustains.")]
+
+
+def speeds_of(*values: float | None) -> dict[str, Any]:
+    """Those that were given."""
+    names = "bandwidth", "latency", "client_speed", "server_speed"
+    return {name: value for name, value in zip(names, values, strict=True) if value is not None}
 
 
 def overrides_of(assignments: list[str] | None) -> dict[str, Any]:

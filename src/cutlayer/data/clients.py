@@ -54,8 +54,9 @@ def with_defaults(data: DataSettings, source: Source) -> DataSettings:
 
 
 def make_clients(
-    source: Source, labels: Indices, data: DataSettings, seed: int
+    source: Source, labels: Indices, data: DataSettings, seed: int, fold: int = 0
 ) -> dict[str, Client]:
+    """Each `fold` has other validation rows, and the same held-out ones."""
     kept = source.usable_rows
     if data.imbalance > 1:
         kept = kept[partition.long_tail(labels[kept], data.imbalance, (seed, "long tail"))]
@@ -78,7 +79,7 @@ def make_clients(
     for name, rows in shares.items():
         if not len(rows):
             raise InputError(f"data.imbalance leaves the client {name!r} no rows. Lower it.")
-        _decide_roles(roles, groups[rows], labels[rows], data, seed, name)
+        _decide_roles(roles, groups[rows], labels[rows], data, seed, name, fold)
         own = roles[groups[rows]]
         train = rows[own == _TRAIN]
         if not len(train):
@@ -95,7 +96,13 @@ def make_clients(
 
 
 def _decide_roles(
-    roles: Array, groups: Indices, labels: Indices, data: DataSettings, seed: int, name: str
+    roles: Array,
+    groups: Indices,
+    labels: Indices,
+    data: DataSettings,
+    seed: int,
+    name: str,
+    fold: int,
 ) -> None:
     """For each of one client's groups, but those that an earlier client has given a role."""
     groups, first = np.unique(groups, return_index=True)
@@ -105,7 +112,7 @@ def _decide_roles(
         return
     shares = {
         _HOLDOUT: ("holdout", data.holdout or 0),
-        _VALIDATION: ("validation", data.validation),
+        _VALIDATION: (f"validation {fold}" if fold else "validation", data.validation),
     }
     for role, (word, share) in shares.items():
         count = min(int(total * share + 0.5), len(groups) - 1)

@@ -103,7 +103,7 @@ class Federation:
         return replace(self, rows=rows, test=test, classes=classes)
 
 
-def federate(source: Source, experiment: Experiment) -> Federation:
+def federate(source: Source, experiment: Experiment, fold: int = 0) -> Federation:
     data = with_defaults(experiment.data, source)
     parts = [source.train, *([source.test] if source.test else [])]
     if source.train.is_text:
@@ -119,7 +119,7 @@ def federate(source: Source, experiment: Experiment) -> Federation:
             "These targets are numbers or tokens."
         )
     labels = targets[0] if classes else np.zeros(len(targets[0]), np.int64)
-    clients = make_clients(source, labels, data, experiment.seed)
+    clients = make_clients(source, labels, data, experiment.seed, fold)
 
     scaling = _scaling(source.train.x, clients) if source.standardise else None
     dtype = getattr(torch, experiment.train.dtype)

@@ -32,7 +32,7 @@ class Scores:
     def __len__(self) -> int:
         return len(self.losses)
 
-    def __getitem__(self, rows: slice) -> Self:
+    def __getitem__(self, rows: slice | Indices) -> Self:
         return type(self)(*(column[rows] for column in vars(self).values()))
 
     @classmethod

@@ -6,6 +6,7 @@ from cutlayer.experiment.grid import Cell, Grid, label, load_grid
 from cutlayer.experiment.model_settings import ModelSettings
 from cutlayer.experiment.settings import (
     AT_SITES,
+    DEFAULTS,
     IN_MEMORY,
     KEYS,
     AuditSettings,
@@ -18,6 +19,7 @@ from cutlayer.experiment.validation import Fault, validate
 
 __all__ = [
     "AT_SITES",
+    "DEFAULTS",
     "IN_MEMORY",
     "KEYS",
     "AuditSettings",

@@ -87,15 +87,15 @@ def is_glob(path: str) -> bool:
 def anchor_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """The settings with every path made absolute, so that they mean the same from any folder."""
     anchored = dict(flat)
-    for key in ("data.source", "data.test", "model.weights", "model.name"):
+    for key in ("data.source", "data.test", "model.weights", "model.name", "method.name"):
         value = flat.get(key)
         if not isinstance(value, str) or value in ("", IN_MEMORY, AT_SITES):
             continue
-        if key == "model.name":
+        if key.endswith(".name"):
             file, _, function = value.rpartition(":")
             if file.endswith(".py"):
                 anchored[key] = f"{_anchor(file, base)}:{function}"
-            elif not value.startswith("hf:") and not re.fullmatch(r"[\w-]+", value):
+            elif key == "model.name" and not re.fullmatch(r"hf:.*|[\w-]+", value):
                 anchored[key] = _anchor(value, base)  # a folder that transformers saved
         elif key != "data.source" or not _names_data_set(value, base):
             anchored[key] = _anchor(value, base)

@@ -1,6 +1,7 @@
 """Every setting of an experiment. `None` stands for a default that depends on the data."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field
 
@@ -32,6 +33,7 @@ class MethodSettings(Section):
     head_epochs: Annotated[Count, Field(le=10_000)] = 300
     head_batch_size: Count = 32
     head_lr: Positive = 0.01
+    options: dict[str, bool | int | float | str] = Field(default={})  # of the user's own method
 
 
 class TrainSettings(Section):
@@ -122,6 +124,15 @@ class Experiment(Section):
     audit: AuditSettings = AuditSettings()
     sites: SitesSettings = SitesSettings()
 
+    def changed(self, settings: Mapping[str, Any]) -> Self:
+        """A copy with other values under these dotted keys. They are not checked."""
+        updates: dict[str, Any] = {}
+        for key, value in settings.items():
+            section, _, name = key.partition(".")
+            own = updates.get(section, getattr(self, section))
+            updates[section] = own.model_copy(update={name: value}) if name else value
+        return self.model_copy(update=updates)
+
     def flat(self) -> dict[str, Any]:
         """Every setting under its dotted key."""
         flat: dict[str, Any] = {}
@@ -133,5 +144,6 @@ class Experiment(Section):
         return flat
 
 
-KEYS = tuple(Experiment(data=DataSettings(source=IN_MEMORY)).flat())
+DEFAULTS = Experiment(data=DataSettings(source=IN_MEMORY)).flat()
+KEYS = tuple(DEFAULTS)
 SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in KEYS if "." in key))

@@ -21,6 +21,7 @@ Check = Callable[[Experiment], Iterable[Fault]]
 
 def validate(flat: Mapping[str, Any], check: Check = lambda _: ()) -> Experiment:
     """`flat` maps dotted keys to values. `check` adds what only the floors above can know."""
+    flat = _with_options_gathered(flat)
     faults = [_unknown_key(key) for key in flat if key not in KEYS]
     known = {key: value for key, value in flat.items() if key in KEYS}
     invalid: dict[str, list[ErrorDetails]] = {}
@@ -44,11 +45,19 @@ def validate(flat: Mapping[str, Any], check: Check = lambda _: ()) -> Experiment
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted keys as the sections of a file."""
     table: dict[str, Any] = {section: {} for section in SECTIONS}
-    for key, value in flat.items():
+    for key, value in _with_options_gathered(flat).items():
         section, _, name = key.rpartition(".")
         if value is not None:
             (table[section] if section else table)[name] = value
     return table
+
+
+def _with_options_gathered(flat: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The keys of `[method.options]` are the user's own, so they are one setting."""
+    prefix = "method.options."
+    options = {key.removeprefix(prefix): flat[key] for key in flat if key.startswith(prefix)}
+    others = {key: value for key, value in flat.items() if not key.startswith(prefix)}
+    return others | {prefix[:-1]: options} if options else flat
 
 
 def _unknown_key(key: str) -> str:

@@ -1,6 +1,8 @@
-"""The training methods, one file each."""
+"""The training methods, one file each, and all that one of the user's own is written with."""
 
+from cutlayer.engines import Trained
+from cutlayer.methods.aggregation import aggregate
 from cutlayer.methods.method import Context, Method, Placement, State
-from cutlayer.methods.registry import METHODS, method_faults
+from cutlayer.plan import Visit
 
-__all__ = ["METHODS", "Context", "Method", "Placement", "State", "method_faults"]
+__all__ = ["Context", "Method", "Placement", "State", "Trained", "Visit", "aggregate"]

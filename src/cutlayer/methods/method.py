@@ -1,7 +1,7 @@
 """A method is `start` and `round` over explicit state, and does not know where it runs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from enum import Enum
 from functools import cached_property
 
@@ -34,6 +34,10 @@ class Context:
     sizes: Mapping[str, int]  # each client's training rows
     weighting: str
 
+    @property
+    def trainable(self) -> tuple[str, ...]:
+        return self.network.inventory.trainable
+
     @cached_property
     def buffers(self) -> frozenset[str]:
         """The tensors of the model that no optimiser trains."""
@@ -63,13 +67,14 @@ class Method:
     round: Callable[[State, Sequence[Visit], Context], State]
     placement: Placement
     start: Callable[[Weights, Context], State] = _only_the_model
+    _: KW_ONLY
     check: Callable[[Job], None] = lambda _: None  # refuses a model or data that it cannot train
     aggregates: bool = True
     side_by_side: bool = True  # its clients need not wait for each other
     shares_server: bool = False  # so only the clients' part of the model is aggregated
     weighting: str | None = None  # in place of `method.weighting`
     reads_every_row: bool = False  # and not only those of the plan's batches
-    has_bounds: bool = True  # its clients take whole-model steps, in turn or to be averaged
+    has_bounds: bool = False  # its clients take whole-model steps, in turn or to be averaged
     server_bytes: Callable[[Experiment, Job], int] = lambda *_: 0  # beyond the usual models
     parts_held: Callable[[Experiment], int] = lambda _: 1  # clients' parts in memory at once
     # A round's bytes up and down, where they are not what the engine counts for its calls.

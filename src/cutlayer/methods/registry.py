@@ -1,41 +1,46 @@
 """The one place that knows methods by name."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 
-from cutlayer.errors import unknown_choice
+from cutlayer.errors import InputError, unknown_choice
 from cutlayer.experiment import Experiment, Fault
 from cutlayer.methods import creff, dsgd, fedavg, fedbn, fedprox, sequential, sfl_v2
 from cutlayer.methods.method import Method, Placement
+from cutlayer.user_code import file_in, imported
 
+_FEDAVG = Method(fedavg.train_round, Placement.WHOLE, has_bounds=True, at_sites=True)
+_SSL = Method(
+    sequential.train_round,
+    Placement.SPLIT,
+    aggregates=False,
+    side_by_side=False,
+    has_bounds=True,
+    at_sites=True,
+)
 METHODS = {
-    "ssl": Method(
-        sequential.train_round, Placement.SPLIT, aggregates=False, side_by_side=False, at_sites=True
-    ),
-    "sfl-v1": Method(fedavg.train_round, Placement.SPLIT, at_sites=True),
+    "ssl": _SSL,
+    "sfl-v1": replace(_FEDAVG, placement=Placement.SPLIT),
     "sfl-v2": Method(
         sfl_v2.train_round,
         Placement.SPLIT,
         sfl_v2.start,
         side_by_side=False,
         shares_server=True,
-        has_bounds=False,
         parts_held=sfl_v2.fronts_held,
         at_sites=True,
     ),
-    "fedavg": Method(fedavg.train_round, Placement.WHOLE, at_sites=True),
+    "fedavg": _FEDAVG,
     "fedprox": Method(
-        fedprox.train_round,
-        Placement.WHOLE,
-        has_bounds=False,
-        correction=fedprox.correction,
-        at_sites=True,
+        fedprox.train_round, Placement.WHOLE, correction=fedprox.correction, at_sites=True
     ),
     "fedbn": Method(
         fedbn.train_round,
         Placement.WHOLE,
         fedbn.start,
-        fedbn.check,
-        has_bounds=False,
+        check=fedbn.check,
         traffic=fedbn.traffic,
         own_tensors=fedbn.own_tensors,
         with_own_tensors=fedbn.with_own_tensors,
@@ -45,41 +50,56 @@ METHODS = {
         creff.train_round,
         Placement.WHOLE,
         creff.start,
-        creff.check,
+        check=creff.check,
         reads_every_row=True,
-        has_bounds=False,
         server_bytes=creff.server_bytes,
     ),
-    "aflam": Method(
-        fedavg.train_round, Placement.WHOLE, weighting="aflam-parameter", at_sites=True
-    ),
-    "aflam-client": Method(
-        fedavg.train_round, Placement.WHOLE, weighting="aflam-client", at_sites=True
-    ),
+    "aflam": replace(_FEDAVG, weighting="aflam-parameter"),
+    "aflam-client": replace(_FEDAVG, weighting="aflam-client"),
     "dsgd": Method(
         dsgd.train_round,
         Placement.WHOLE,
         dsgd.start,
         aggregates=False,
-        has_bounds=False,
         parts_held=dsgd.models_held,
         traffic=dsgd.traffic,
     ),
-    "central": Method(
-        sequential.train_round,
-        Placement.POOLED,
-        aggregates=False,
-        side_by_side=False,
-        traffic=lambda *_: (0, 0),
-    ),
+    "central": replace(_SSL, placement=Placement.POOLED, traffic=lambda *_: (0, 0), at_sites=False),
 }
+# What `advise` tries unless it is told, as names and weightings.
+ADVISED = (
+    *((name, "size") for name in ("fedavg", "ssl", "sfl-v2", "aflam", "sfl-v1")),
+    ("sfl-v1", "aflam-parameter"),
+)
+
+
+def method_named(name: str) -> Method:
+    """A built-in one, or the user's own, as in "momentum.py:method"."""
+    if name in METHODS:
+        return METHODS[name]
+    if not (file := file_in(name)):
+        own = ' Or name one of your own, as in "mine.py:method".'
+        raise InputError(unknown_choice("method.name", name, METHODS) + own)
+    if not file.is_file():
+        raise InputError(f"method.name: there is no file {file}.")
+    return _loaded(file, name.rpartition(":")[2], file.stat().st_mtime_ns)
+
+
+@lru_cache
+def _loaded(file: Path, attribute: str, changed: int) -> Method:
+    with imported(file, "method.name") as code:
+        method = getattr(code, attribute, None)
+    if not isinstance(method, Method):
+        raise InputError(f"method.name: {file} has no cutlayer.methods.Method named {attribute!r}.")
+    return method
 
 
 def method_faults(experiment: Experiment) -> Iterator[Fault]:
-    name, train = experiment.method.name, experiment.train
-    if name not in METHODS:
-        yield Fault(("method.name",), unknown_choice("method.name", name, METHODS))
-    aggregates = name not in METHODS or METHODS[name].aggregates
+    train, aggregates = experiment.train, True
+    try:
+        aggregates = method_named(experiment.method.name).aggregates
+    except InputError as error:
+        yield Fault(("method.name",), str(error))
     if aggregates and train.aggregation == "unbiased" and train.sampling != "uniform":
         yield Fault(
             (),

@@ -1,12 +1,9 @@
 """From `model.name` and `model.weights` to a module."""
 
 import inspect
-import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -19,6 +16,7 @@ from cutlayer.experiment import IN_MEMORY, Fault, ModelSettings
 from cutlayer.models.pretrained import build_pretrained, is_pretrained, pretrained_faults
 from cutlayer.models.tensors import canonical_names
 from cutlayer.models.zoo import ZOO, Shape
+from cutlayer.user_code import file_in, imported
 
 
 def model_faults(model: ModelSettings) -> Iterator[Fault]:
@@ -26,14 +24,13 @@ def model_faults(model: ModelSettings) -> Iterator[Fault]:
     if is_pretrained(model.name):
         yield from pretrained_faults(model)
     elif model.name not in (None, IN_MEMORY, *ZOO):
-        file = str(model.name).rpartition(":")[0]
-        if not file.endswith(".py"):
+        if not (file := file_in(model.name)):
             own = (
                 ' Or name a function of your own, as in "models.py:build", a model on the hub, as '
                 'in "hf:distilbert/distilgpt2", or its folder, as in "./bert".'
             )
             yield Fault(("model.name",), unknown_choice("model.name", model.name, ZOO) + own)
-        elif not Path(file).is_file():
+        elif not file.is_file():
             yield Fault(("model.name",), f"model.name: there is no file {file}.")
     if model.weights and not Path(model.weights).is_file():
         yield Fault(("model.weights",), f"model.weights: there is no file {model.weights}.")
@@ -44,19 +41,13 @@ def build_module(settings: ModelSettings, shape: Shape, outputs: int) -> nn.Modu
     name = str(settings.name)
     if is_pretrained(name):
         return build_pretrained(settings, shape, outputs)
-    file, _, function = name.rpartition(":")
-    try:
-        with _within_memory():
-            if name in ZOO:
-                return ZOO[name](shape, outputs, settings)
-            return _build_own(Path(file), function, shape, outputs)
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f" at line {frame.lineno}" for frame in frames if frame.filename == file]
-        place = lines[-1] if lines else ""
-        raise InputError(f"model.name: building {name} failed{place}: {describe(error)}") from error
+    with _within_memory():
+        if file := file_in(name):
+            return _build_own(file, name.rpartition(":")[2], shape, outputs)
+        try:
+            return ZOO[name](shape, outputs, settings)
+        except (RuntimeError, ValueError, TypeError, MemoryError) as error:
+            raise InputError(f"model.name: building {name} failed: {describe(error)}") from error
 
 
 @contextmanager
@@ -75,12 +66,7 @@ def _within_memory() -> Iterator[None]:
 
 
 def _build_own(file: Path, function: str, shape: Shape, outputs: int) -> nn.Module:
-    code = ModuleType(f"_cutlayer_model_{file.stem}")
-    code.__file__ = str(file)
-    sys.modules[code.__name__] = code
-    sys.path.insert(0, str(file.parent))  # so that it can import the files beside it
-    try:
-        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(code))
+    with imported(file, "model.name") as code:
         build = getattr(code, function, None)
         if not callable(build):
             raise InputError(f"model.name: {file} has no function named {function!r}.")
@@ -88,8 +74,6 @@ def _build_own(file: Path, function: str, shape: Shape, outputs: int) -> nn.Modu
         takes_any = any(item.kind is item.VAR_KEYWORD for item in accepted.values())
         offered = {"input_shape": shape, "classes": outputs}
         module = build(**{key: offered[key] for key in offered if takes_any or key in accepted})
-    finally:
-        sys.path.remove(str(file.parent))
     if not isinstance(module, nn.Module):
         kind = type(module).__name__
         raise InputError(f"model.name: {function}() must return an nn.Module, not {kind}.")

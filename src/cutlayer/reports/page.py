@@ -1,16 +1,17 @@
 """One self-contained page, and its figures as files."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from cutlayer.reports.advice import advice_plot, advice_table
 from cutlayer.reports.figures import MOST_GROUPS, plots
 from cutlayer.reports.leakage import WARNINGS, audited, rebuilt_rows
 from cutlayer.reports.records import Record, group, varying_keys
-from cutlayer.reports.style import house_style, rendered
+from cutlayer.reports.style import Plot, house_style, rendered
 from cutlayer.reports.table import tables
 from cutlayer.training import storage
 
@@ -27,10 +28,58 @@ def write_report(
     records: Sequence[Record], folder: Path, formats: Sequence[str], sweep: Mapping[str, Any]
 ) -> Path:
     """Figures are saved as SVG, and in each of `formats`. `sweep` is a sweep's summary."""
-    groups, figures = group(records), []
+    groups, varying = group(records), varying_keys(records)
+    settings = {
+        key: list(dict.fromkeys(str(r.settings[key]) for r in records if key in r.settings))
+        for key in dict.fromkeys([*varying, *records[0].settings])
+    }
+    return _write_page(
+        folder,
+        title=_title(settings),
+        warnings=WARNINGS if audited(groups) else (),
+        tables=tables(groups, sweep) | rebuilt_rows(groups),
+        several_seeds=any(len(one.scored) > 1 for one in groups),
+        notes=[*sweep.get("notes", ()), *_notes(records, sweep, len(groups))],
+        figures=_saved(lambda: plots(groups), folder, formats),
+        settings=settings,
+        varying=varying,
+        summaries=[record.summary for record in records if record.summary],
+    )
+
+
+def write_advice_report(summary: Mapping[str, Any], folder: Path, formats: Sequence[str]) -> Path:
+    limits = {**summary["limits"], **summary["limits"]["speeds"], "speeds": None}
+    shown = {
+        key: [f"{value:g}" if isinstance(value, float) else value]
+        for key, value in limits.items()
+        if value is not None
+    }
+    return _write_page(
+        folder,
+        title="Advice",
+        lead=summary["explanation"],
+        tables={"Results": advice_table(summary)},
+        notes=summary["notes"],
+        figures=_saved(lambda: [advice_plot(summary)], folder, formats),
+        settings={f"--{key.replace('_', '-')}": value for key, value in shown.items()},
+    )
+
+
+def _write_page(folder: Path, **content: Any) -> Path:
+    absent = dict.fromkeys(("lead", "warnings", "several_seeds", "varying", "summaries"), ())
+    page = _TEMPLATES.get_template("page.html").render(absent | content)
+    storage.write_text(folder / "report.html", page)
+    return folder / "report.html"
+
+
+def _saved(
+    draw: Callable[[], Iterable[Plot]], folder: Path, formats: Sequence[str]
+) -> list[tuple[Plot, str]]:
+    """Each plot, with its SVG in base 64."""
+    figures = []
     (folder / "figures").mkdir(parents=True, exist_ok=True)
     with house_style():
-        for plot in plots(groups):
+        for plot in draw():
             figure = plot.axes.get_figure(root=True)
             assert figure
             files = {kind: rendered(figure, kind) for kind in ("svg", *formats)}
@@ -38,25 +87,7 @@ def write_report(
                 with storage.replacing(folder / "figures" / f"{plot.name}.{kind}") as draft:
                     draft.write_bytes(content)
             figures.append((plot, base64.b64encode(files["svg"]).decode()))
-
-    varying = varying_keys(records)
-    settings = {
-        key: list(dict.fromkeys(str(r.settings[key]) for r in records if key in r.settings))
-        for key in dict.fromkeys([*varying, *records[0].settings])
-    }
-    page = _TEMPLATES.get_template("page.html").render(
-        title=_title(settings),
-        warnings=WARNINGS if audited(groups) else (),
-        tables=tables(groups, sweep) | rebuilt_rows(groups),
-        several_seeds=any(len(one.scored) > 1 for one in groups),
-        notes=[*sweep.get("notes", ()), *_notes(records, sweep, len(groups))],
-        figures=figures,
-        settings=settings,
-        varying=varying,
-        summaries=[record.summary for record in records if record.summary],
-    )
-    storage.write_text(folder / "report.html", page)
-    return folder / "report.html"
+    return figures
 
 
 def _title(settings: dict[str, list[str]]) -> str:

@@ -9,7 +9,7 @@ from cutlayer.engines import Choice, Tally
 from cutlayer.engines.link import Link, size_of
 from cutlayer.errors import DivergenceError, InputError, RunError
 from cutlayer.experiment import Experiment
-from cutlayer.methods import METHODS
+from cutlayer.methods.registry import METHODS
 from cutlayer.sites.addresses import Address
 from cutlayer.sites.agreement import Agreement
 from cutlayer.sites.conducting import SitesConductor

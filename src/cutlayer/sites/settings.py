@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from cutlayer.errors import InputError
-from cutlayer.experiment import AT_SITES, IN_MEMORY, DataSettings, Experiment, Fault, validate
-from cutlayer.methods import METHODS
+from cutlayer.experiment import AT_SITES, DEFAULTS, IN_MEMORY, Experiment, Fault, validate
+from cutlayer.methods.registry import METHODS
 from cutlayer.models.pretrained import is_pretrained
 from cutlayer.models.zoo import ZOO
 from cutlayer.sites.messages import Welcome
 from cutlayer.training import settings_faults
+from cutlayer.training.machine import device_faults
+from cutlayer.user_code import file_in
 
 # These describe rows in one place.
 UNUSED_AT_SITES: dict[str, Any] = {"data.source": AT_SITES} | dict.fromkeys(
@@ -21,28 +23,27 @@ UNUSED_AT_SITES: dict[str, Any] = {"data.source": AT_SITES} | dict.fromkeys(
 _OF_THE_MACHINE = ("train.device", "train.threads")
 _OF_THE_FILE = ("data.header", "data.missing", "data.separator", "data.decimal", "data.sheet")
 _NEVER_TAKEN = (*UNUSED_AT_SITES, *_OF_THE_MACHINE, "train.engine", "model.weights")
-_DEFAULTS = Experiment(data=DataSettings(source=AT_SITES)).flat()
 
 
 def sites_faults(experiment: Experiment) -> Iterator[Fault]:
+    name, able = experiment.method.name, [name for name in METHODS if METHODS[name].at_sites]
+    if name not in able:  # before anything else, which would run a method's file
+        only = " runs only in simulation" if name in METHODS or file_in(name) else " is not known"
+        yield Fault((), f"method.name: {name!r:.200}{only}. Real sites run {', '.join(able)}.")
+        return
     yield from settings_faults(experiment)
-    name = experiment.method.name
-    if name in METHODS and not METHODS[name].at_sites:
-        able = ", ".join(name for name, method in METHODS.items() if method.at_sites)
-        yield Fault((), f"method.name: {name} runs only in simulation. Real sites run {able}.")
-    elif name in METHODS and METHODS[name].own_tensors and experiment.train.output != "last":
+    if METHODS[name].own_tensors and experiment.train.output != "last":
         yield Fault((), f'train.output: at real sites, {name} has a whole model only at "last".')
     if is_pretrained(experiment.model.name):
         yield Fault((), "model.name: pretrained models run only in simulation.")
 
 
 def welcome_for(experiment: Experiment) -> Welcome:
-    changed = {key: value for key, value in experiment.flat().items() if value != _DEFAULTS[key]}
+    changed = {key: value for key, value in experiment.flat().items() if value != DEFAULTS[key]}
     settings = {k: v for k, v in changed.items() if k not in _NEVER_TAKEN and "audit." not in k}
-    file, _, function = (experiment.model.name or "").rpartition(":")
-    if file:
-        settings["model.name"] = f"{Path(file).name}:{function}"
-    return Welcome(settings=settings, model_hash=_hash_of(Path(file)) if file else None)
+    if file := file_in(experiment.model.name):
+        settings["model.name"] = Path(str(experiment.model.name)).name
+    return Welcome(settings=settings, model_hash=_hash_of(file) if file else None)
 
 
 class Wishes:
@@ -50,14 +51,13 @@ class Wishes:
 
     def __init__(self, given: Mapping[str, Any], source: str, model: str | None) -> None:
         self._given, self._model = dict(given), model
-        validate(self._given | {"data.source": source}, _only_own_faults)
+        validate(self._given | {"data.source": source}, lambda e: device_faults(e.train.device))
         local = (*_OF_THE_MACHINE, *_OF_THE_FILE)
         self._own = {key: self._given.pop(key) for key in local if key in given}
         self._own |= {"data.source": source, "data.partition": "files", "train.engine": "eager"}
         if unused := [key for key in self._given if key in _NEVER_TAKEN]:
             raise InputError(f"--set: {unused[0]} means nothing at a site.")
-        if model not in (None, IN_MEMORY):
-            _hash_of(Path(str(model).rpartition(":")[0]))
+        self._model_hash = _hash_of(file) if (file := file_in(model)) else None
 
     def experiment(self, welcome: Welcome) -> Experiment:
         """No path that the coordinator names is ever opened."""
@@ -95,13 +95,9 @@ class Wishes:
                 f"The coordinator's model is {asked!r:.200}. Get that file, read it, and give it "
                 "and its function to --model."
             )
-        if _hash_of(Path(file)) != digest:
+        if self._model_hash != digest:
             raise InputError(f"--model: {file} differs from the coordinator's. Get its copy.")
         return own
-
-
-def _only_own_faults(experiment: Experiment) -> Iterator[Fault]:
-    return (fault for fault in settings_faults(experiment) if "train.device" in fault.keys)
 
 
 def _hash_of(file: Path) -> str:

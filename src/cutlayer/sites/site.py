@@ -7,7 +7,7 @@ from importlib.metadata import version
 from cutlayer.data import Federation
 from cutlayer.engines import Job
 from cutlayer.experiment import IN_MEMORY, Experiment
-from cutlayer.methods import METHODS
+from cutlayer.methods.registry import METHODS
 from cutlayer.models import Weights, copy_module
 from cutlayer.sites.channel import Channel
 from cutlayer.sites.crossing import most_bytes
@@ -46,16 +46,16 @@ class Site:
         channel.deadline = max(channel.deadline, experiment.sites.deadline)
         with repeatable(experiment.train.threads, experiment.train.device):
             send(header_of(experiment.data), {})
-            data = experiment.data.with_defaults(columns=channel.expect(Columns).columns)
-            train = experiment.train.model_copy(update={"clients_per_round": None})
-            alone = experiment.model_copy(update={"data": data, "train": train})
+            columns = channel.expect(Columns).columns
+            alone = experiment.changed({"data.columns": experiment.data.columns or columns})
+            alone = alone.changed({"train.clients_per_round": None})
             rows = own_rows(self.name, alone, self.inputs)
             for note in rows.notes:
                 self.observer.note(note)
             send(offer_of(rows), {})
             terms = channel.expect(Terms)
             self.folder.belong_to(terms.run)
-            rows = under(terms, rows).to(pick_device(train.device))
+            rows = under(terms, rows).to(pick_device(alone.train.device))
             setup = self._set_up(alone, rows, experiment)
             channel.decoder.most_tensor_bytes = most_bytes(setup)
             send(Ready(layout=layout_of(setup.job)), {})
@@ -66,9 +66,8 @@ class Site:
     def _set_up(self, alone: Experiment, rows: Federation, announced: Experiment) -> Setup:
         resolved, job = job_on(alone, rows, self.inputs, METHODS[alone.method.name].placement)
         require_rows_stay(job)
-        active = {"clients_per_round": announced.train.clients_per_round}
-        train = resolved.train.model_copy(update=active)
-        self.wishes.require_met(resolved.model_copy(update={"train": train}), is_complete=True)
+        active = {"train.clients_per_round": announced.train.clients_per_round}
+        self.wishes.require_met(resolved.changed(active), is_complete=True)
         return setup_for(resolved, job)
 
 
@@ -79,6 +78,5 @@ def _with_frozen(setup: Setup, rows: Federation, frozen: Weights) -> Job:
         return setup.job
     module = copy_module(setup.job.network.module)
     module.load_state_dict(frozen, strict=False)
-    model = setup.experiment.model.model_copy(update={"name": IN_MEMORY})
-    experiment = setup.experiment.model_copy(update={"model": model})
+    experiment = setup.experiment.changed({"model.name": IN_MEMORY})
     return job_on(experiment, rows, Inputs(model=module), setup.method.placement)[1]

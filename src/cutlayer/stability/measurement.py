@@ -36,9 +36,8 @@ class Measurement(Extension):
             return experiment, []
         if data.validation + _HOLDOUT >= 1:
             raise InputError("data.validation leaves no rows to hold out for the twins. Lower it.")
-        data = data.model_copy(update={"holdout": _HOLDOUT})
         note = f"data.holdout is {_HOLDOUT} in place of 0, since twins take held-out rows."
-        return experiment.model_copy(update={"data": data}), [note]
+        return experiment.changed({"data.holdout": _HOLDOUT}), [note]
 
     def check(self, setup: Setup) -> None:
         if not any(len(client.holdout) for client in setup.job.federation.clients.values()):

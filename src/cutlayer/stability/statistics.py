@@ -39,6 +39,10 @@ def mean_interval(seeds: Sequence[ArrayLike]) -> tuple[Any, Any, Any]:
     return mean.tolist(), low.tolist(), high.tolist()
 
 
+def is_unclear(stability: float, noise_floor: float) -> bool:
+    return bool(stability**0.5 < _CLEAR * noise_floor)
+
+
 def pooled(summaries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The scores of one run, or of several that differ only in their seed."""
     twins = [summary["twins"] for summary in summaries]
@@ -55,7 +59,7 @@ def pooled(summaries: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "stability": stability,
         "interval": interval,
         "noise_floor": floor,
-        "unclear": stability**0.5 < _CLEAR * floor,
+        "unclear": is_unclear(stability, floor),
         "gap": float(gaps.mean()),
         "gap_error": float(np.sqrt(max(between, np.mean(errors**2) / len(gaps)))),
         "twin_gap": twin_gap,

@@ -7,6 +7,7 @@ from cutlayer.errors import InputError
 from cutlayer.experiment import Cell, Grid
 from cutlayer.sweep.comparison import baseline_of
 from cutlayer.sweep.folder import SweepFolder
+from cutlayer.sweep.scores import score_fault
 from cutlayer.sweep.tuning import without
 from cutlayer.training import Extension, Inputs, check_run
 from cutlayer.training.footprint import needs
@@ -50,7 +51,5 @@ def _score_faults(grid: Grid, setup: Setup) -> Iterator[str]:
     federation, score = setup.job.federation, grid.compare.score
     if grid.tuning and not any(len(client.validation) for client in federation.clients.values()):
         yield "tune: no client has a validation row to tune on. Raise data.validation."
-    if score == "auc" and len(federation.classes) != 2:
-        yield 'compare.score: "auc" needs two classes.'
-    elif score not in (None, "loss") and not federation.classes:
-        yield f'compare.score: "{score}" needs classes. Use "loss".'
+    if fault := score_fault(score, len(federation.classes)):
+        yield fault

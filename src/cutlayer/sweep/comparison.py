@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cutlayer.errors import InputError, unknown_choice
-from cutlayer.experiment import IN_MEMORY, DataSettings, Experiment, Grid, label
+from cutlayer.experiment import DEFAULTS, Grid, label
 from cutlayer.experiment.axes import keys_of
 from cutlayer.sweep.scores import Score
 from cutlayer.sweep.tuning import without
 
-_DEFAULTS = Experiment(data=DataSettings(source=IN_MEMORY)).flat()
 BySeed = Mapping[int, float | None]
 
 
@@ -45,7 +44,7 @@ def contender(values: Mapping[str, Any], keys: Sequence[str]) -> str:
     """Its name. Beside a method's own, settings that keep their default go without saying."""
     own = {key: values[key] for key in sorted(keys, key=lambda key: key != "method.name")}
     if "method.name" in own:
-        own = {k: v for k, v in own.items() if k == "method.name" or v != _DEFAULTS[k]}
+        own = {k: v for k, v in own.items() if k == "method.name" or v != DEFAULTS.get(k)}
     return label(own)
 
 

@@ -19,6 +19,9 @@ class Score:
     def validation_key(self) -> str:
         return f"validation_{self.name}"
 
+    def shown(self, value: float) -> str:
+        return f"{value * self.scale:.{self.digits}f}" + "%" * (self.scale == 100)
+
     @property
     def sign(self) -> int:
         return -1 if self.name == "loss" else 1
@@ -33,6 +36,14 @@ SCORES = {
         Score("loss", "Loss", "test_loss", 1, 4),
     )
 }
+
+
+def score_fault(name: str | None, classes: int) -> str | None:
+    if name == "auc" and classes != 2:
+        return 'compare.score: "auc" needs two classes.'
+    if name not in (None, "loss") and not classes:
+        return f'compare.score: "{name}" needs classes. Use "loss".'
+    return None
 
 
 def score_of(grid: Grid, summaries: Sequence[Mapping[str, Any]]) -> Score:

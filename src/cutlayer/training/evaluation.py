@@ -51,6 +51,13 @@ def loss_and_accuracy(scores: Scores, classes: int, prefix: str = "") -> dict[st
     }
 
 
+def measured(name: str, scores: Scores, classes: int) -> float | None:
+    """By the name that `compare.score` gives it."""
+    if name in ("accuracy", "loss"):
+        return loss_and_accuracy(scores, classes)[name]
+    return (_auc if name == "auc" else _balanced)(scores, classes)
+
+
 def final_scores(setup: Setup, progress: Progress) -> dict[str, Any]:
     federation = setup.job.federation
     classes, test = len(federation.classes), score_test_rows(setup, progress)
@@ -64,13 +71,13 @@ def final_scores(setup: Setup, progress: Progress) -> dict[str, Any]:
     trained = np.sum(list(mixes.values()), axis=0)
 
     held_out = ask_clients(setup, "holdout", progress)
-    measured = any(map(len, held_out.values()))
+    holds_out = any(map(len, held_out.values()))
     per_client = []
     for name, own in held_out.items():
         entry = {"name": name, "train_rows": len(federation.clients[name].train)}
         entry |= {"holdout_rows": len(own), "class_counts": mixes[name].tolist()}
         entry |= loss_and_accuracy(own, classes) | {"auc": _auc(own, classes)}
-        if not measured and classes and federation.test is not None:
+        if not holds_out and classes and federation.test is not None:
             scores = _own_test_scores(setup, progress, name) if setup.method.own_tensors else test
             entry["accuracy"] = _in_class_mix(scores, mixes[name])
         per_client.append(entry)
@@ -94,7 +101,7 @@ def final_scores(setup: Setup, progress: Progress) -> dict[str, Any]:
             }
             for index, label in enumerate(federation.classes)
         ],
-        "per_client_basis": "held-out rows" if measured else "test set, in its class mix",
+        "per_client_basis": "held-out rows" if holds_out else "test set, in its class mix",
         "per_client": per_client,
     }
 

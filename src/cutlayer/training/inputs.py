@@ -8,7 +8,7 @@ from cutlayer import draws
 from cutlayer.data import Data, Federation, Source, read_source, source_faults
 from cutlayer.errors import InputError, missing_object
 from cutlayer.experiment import IN_MEMORY, DataSettings, Experiment, Fault, ModelSettings
-from cutlayer.methods import method_faults
+from cutlayer.methods.registry import method_faults
 from cutlayer.models import build_module, copy_module, model_faults
 from cutlayer.training.luggage import Luggage
 from cutlayer.training.machine import device_faults

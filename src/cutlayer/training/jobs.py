@@ -17,9 +17,11 @@ from cutlayer.training.inputs import Inputs
 from cutlayer.training.machine import pick_device
 
 
-def job_for(experiment: Experiment, inputs: Inputs, placement: Placement) -> tuple[Experiment, Job]:
+def job_for(
+    experiment: Experiment, inputs: Inputs, placement: Placement, fold: int = 0
+) -> tuple[Experiment, Job]:
     """The experiment comes back with its defaults filled in."""
-    return job_on(*_federation(experiment, inputs.source(experiment.data)), inputs, placement)
+    return job_on(*_federation(experiment, inputs.source(experiment.data), fold), inputs, placement)
 
 
 def job_on(
@@ -37,12 +39,12 @@ def job_on(
     return experiment.model_copy(update=resolved), job
 
 
-def _federation(experiment: Experiment, source: Source) -> tuple[Experiment, Federation]:
+def _federation(experiment: Experiment, source: Source, fold: int) -> tuple[Experiment, Federation]:
     experiment = texts.with_task(experiment, source)
     if not (source.train.is_text and pretrained.is_pretrained(experiment.model.name)):
-        return experiment, federate(source, experiment)
+        return experiment, federate(source, experiment, fold)
     source, model = texts.tokenised(source, experiment.model)
-    federation = texts.with_token_rows(federate(source, experiment))
+    federation = texts.with_token_rows(federate(source, experiment, fold))
     return experiment.model_copy(update={"model": model}), federation
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from cutlayer.experiment import ModelSettings
+from cutlayer.user_code import file_in
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Luggage:
     def of(cls, model: ModelSettings) -> Self:
         """Call once the model has been built, so that its file's imports are known."""
         files = {"weights": Path(model.weights).read_bytes()} if model.weights else {}
-        if code := _code_file(model):
+        if code := file_in(model.name):
             loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
             paths = {code, *(Path(own["__file__"]) for own in loaded if own.get("__file__"))}
             for path in paths:
@@ -33,7 +34,7 @@ class Luggage:
         here, moved = Path(self._unpacked.name), {}
         if model.weights:
             moved["weights"] = str(here / "weights")
-        if code := _code_file(model):
+        if code := file_in(model.name):
             moved["name"] = f"{here / 'code' / code.name}:{str(model.name).rpartition(':')[2]}"
         return model.model_copy(update=moved)
 
@@ -45,8 +46,3 @@ class Luggage:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
         return folder
-
-
-def _code_file(model: ModelSettings) -> Path | None:
-    file = (model.name or "").rpartition(":")[0]
-    return Path(file) if file.endswith(".py") else None

@@ -10,6 +10,7 @@ from typing import Any
 from cutlayer.errors import require_extra
 from cutlayer.methods.aggregation import coefficients, shares
 from cutlayer.training.setup import Setup
+from cutlayer.user_code import file_in
 
 
 def require_accountant(setup: Setup) -> None:
@@ -57,6 +58,8 @@ def _obstacle(setup: Setup) -> str | None:
             "the server's half learns from every batch that crosses the cut, and noise on "
             "single rows there does not bound what a whole client reveals."
         )
+    if file_in(name):
+        return "cutlayer cannot tell what a method of your own asks of the clients."
     if not method.aggregates:
         return f"under {name} no coordinator averages the updates."
     if job.network.inventory.buffers:

@@ -34,10 +34,9 @@ class _Replicas:
 
 def with_replicas(setup: Setup, inputs: Inputs, pool: Pool) -> Setup:
     """Each replica takes one core."""
-    train = setup.experiment.train.model_copy(update={"threads": 1})
-    experiment = setup.experiment.model_copy(update={"train": train})
+    experiment = setup.experiment.changed({"train.threads": 1})
     shared = Shared(partial(_replica, experiment, inputs.packed(experiment, pool.shares_disk)))
-    return replace(setup, replicas=_Replicas(pool, shared, demand_of(train)))
+    return replace(setup, replicas=_Replicas(pool, shared, demand_of(experiment.train)))
 
 
 def with_clients_spread(setup: Setup) -> Setup:

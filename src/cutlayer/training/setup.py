@@ -6,7 +6,8 @@ from typing import Protocol, TypeVar
 
 from cutlayer.engines import Choice, Job, choose_engine
 from cutlayer.experiment import Experiment
-from cutlayer.methods import METHODS, Context, Method, State
+from cutlayer.methods import Context, Method, State
+from cutlayer.methods.registry import method_named
 from cutlayer.plan import Plan, Visit
 from cutlayer.training.footprint import require_room
 from cutlayer.training.inputs import Inputs
@@ -62,11 +63,11 @@ class Setup:
 
 def set_up(experiment: Experiment, inputs: Inputs) -> Setup:
     """Call inside `machine.repeatable`."""
-    return setup_for(*job_for(experiment, inputs, METHODS[experiment.method.name].placement))
+    return setup_for(*job_for(experiment, inputs, method_named(experiment.method.name).placement))
 
 
 def setup_for(experiment: Experiment, job: Job, choice: Choice | None = None) -> Setup:
-    method = METHODS[experiment.method.name]
+    method = method_named(experiment.method.name)
     train, network, federation = experiment.train, job.network, job.federation
     method.check(job)
     require_room(experiment, method, job)

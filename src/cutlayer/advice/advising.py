@@ -1,0 +1,100 @@
+"""From an experiment and its limits to a ranking and a ready file."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import tomli_w
+
+from cutlayer.advice.candidates import field_of
+from cutlayer.advice.folder import AdviceFolder
+from cutlayer.advice.ground import Ground
+from cutlayer.advice.ladder import Ladder, Standing
+from cutlayer.advice.limits import Limits
+from cutlayer.advice.pilots import Pilots
+from cutlayer.advice.verdict import entry_of, explanation
+from cutlayer.errors import InputError
+from cutlayer.experiment import Grid
+from cutlayer.experiment.validation import nested
+from cutlayer.sweep.scores import SCORES, Score, score_fault
+from cutlayer.text import printable
+from cutlayer.training import Inputs, Observer, storage
+from cutlayer.training.machine import repeatable
+from cutlayer.training.summary import versions
+
+_SKEWED = 3  # the commonest class's rows over the rarest's
+
+
+def give_advice(
+    grid: Grid,
+    inputs: Inputs,
+    limits: Limits,
+    folder: AdviceFolder,
+    resume: bool,
+    observer: Observer,
+) -> None:
+    folder.require_usable(resume)
+    experiment = grid.cells[0].experiment
+    with repeatable(experiment.train.threads, experiment.train.device):
+        ground = Ground(experiment, inputs)
+        score, field = _score_for(grid, ground), field_of(grid, ground, limits)
+        for note in *ground.job.federation.notes, *field.notes:
+            observer.note(note)
+        with storage.owning(folder.path):
+            folder.require_usable(resume)
+            observer.began(f"{len(field.candidates):,} candidates fit the limits.", 0, 100)
+            pilots = Pilots(ground, score, folder)
+            ladder = Ladder(field, pilots, score, limits.budget, observer)
+            standings = ladder.climb()
+            entries = [entry_of(standing, standings[0]) for standing in standings]
+            sentences = [*explanation(entries, field, score), *_caveats(ladder)]
+            storage.write_text(folder.advised, _file(grid, standings[0], sentences))
+            summary = {"format": storage.FORMAT, "kind": "advice", "versions": versions()}
+            summary |= {
+                "status": "complete",
+                "experiment": str(folder.advised.absolute()),
+                "explanation": sentences,
+                "score": score.name,
+                "limits": asdict(limits) | {"train_time": field.seconds},
+                "ruled_out": field.ruled_out,
+                "pilots": len(pilots.used),
+                "seconds": pilots.spent("seconds"),
+                "steps": int(pilots.spent("steps")),
+                "sweep_steps": ladder.sweep_steps,
+                "notes": [*ground.job.federation.notes, *field.notes],
+                "candidates": entries,
+            }
+            storage.write_json(folder.summary, summary)
+
+
+def _score_for(grid: Grid, ground: Ground) -> Score:
+    federation = ground.job.federation
+    if name := grid.compare.score:
+        if fault := score_fault(name, len(federation.classes)):
+            raise InputError(fault)
+        return SCORES[name]
+    if len(federation.classes) < 3:
+        return SCORES["auc" if federation.classes else "loss"]
+    trained = np.concatenate([client.train for client in federation.clients.values()])
+    counts = np.unique(federation.rows.y.numpy(force=True)[trained], return_counts=True)[1]
+    return SCORES["balanced_accuracy" if counts.max() > _SKEWED * counts.min() else "accuracy"]
+
+
+def _caveats(ladder: Ladder) -> Iterator[str]:
+    if ladder.scale < 1:
+        yield f"The budget covered only 1/{1 / ladder.scale:.0f} of that training. Raise --budget."
+    elif ladder.was_hurried:
+        yield "The budget cut some pilots short, and a larger one may change the advice."
+
+
+def _file(grid: Grid, best: Standing, sentences: Sequence[str]) -> str:
+    first = grid.cells[0]
+    swept = first.values | {k: v for k, v in first.experiment.flat().items() if k in first.values}
+    settings: dict[str, Any] = grid.fixed | swept | best.candidate.settings()
+    sections = {key: value for key, value in nested(settings).items() if value != {}}
+    comment = textwrap.fill(
+        printable(" ".join(sentences[:2])), 96, initial_indent="# ", subsequent_indent="# "
+    )
+    return f"{comment}\n\n{tomli_w.dumps(sections)}"

@@ -1,0 +1,134 @@
+"""Short runs in memory. Each is written down, and never run twice."""
+
+import hashlib
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cutlayer import draws
+from cutlayer.advice.candidates import Candidate
+from cutlayer.advice.folder import AdviceFolder
+from cutlayer.advice.ground import Ground
+from cutlayer.engines import Scores
+from cutlayer.errors import DivergenceError, InputError
+from cutlayer.stability.distances import measure_distances, require_room_for
+from cutlayer.stability.gap import held_out_gap
+from cutlayer.stability.statistics import is_unclear, mean_interval
+from cutlayer.stability.twins import draw_twins
+from cutlayer.sweep.scores import Score
+from cutlayer.training import Observer
+from cutlayer.training.checkpoint import Identity
+from cutlayer.training.evaluation import measured
+from cutlayer.training.loop import first_progress, naming_round, next_round
+from cutlayer.training.setup import Setup
+
+Pilot = dict[str, Any]
+_POINTS, _RESAMPLES = 8, 100
+
+
+class Pilots:
+    def __init__(self, ground: Ground, score: Score, folder: AdviceFolder) -> None:
+        self._ground, self._score, self._folder = ground, score, folder
+        self._known, self._classes = folder.read_pilots(), len(ground.job.federation.classes)
+        identity = Identity.of(ground.setup({"method.name": "fedavg", "train.engine": "eager"}))
+        self._basis = score.name, identity.data, identity.model
+        self.used: list[Pilot] = []
+
+    def spent(self, what: str) -> float:
+        """The steps or the seconds of the pilots so far, whenever they were run."""
+        return float(sum(pilot[what] for pilot in self.used))
+
+    def pace(self, candidate: Candidate) -> float:
+        """The seconds that a step of its method has taken, or else of any."""
+        runs = [pilot for pilot in self.used if pilot.get("score") is not None] or self.used
+        own = [pilot for pilot in runs if pilot["method"] == candidate.name] or runs
+        longest = sorted(own, key=lambda pilot: -pilot["steps"])[:5]
+        return float(statistics.median_low(pilot["seconds"] / pilot["steps"] for pilot in longest))
+
+    def train(self, candidate: Candidate, part: float, fold: int, in_full: bool = False) -> Pilot:
+        """Its `score` is None if it diverged. In full, it also has its curve, gap and resamples."""
+        settings = candidate.settings(part)
+        settings["train.eval_every"] = -(-settings["train.rounds"] // _POINTS) if in_full else 0
+        return self._pilot(candidate, settings, fold, "", lambda s: self._trained(s, in_full))
+
+    def twins(self, candidate: Candidate, part: float, count: int) -> Pilot:
+        return self._pilot(
+            candidate, candidate.settings(part), 0, count, lambda s: _twins(s, count)
+        )
+
+    def _pilot(
+        self,
+        candidate: Candidate,
+        settings: dict[str, Any],
+        fold: int,
+        detail: object,
+        work: Callable[[Setup], tuple[float, Pilot]],
+    ) -> Pilot:
+        """`work` gives the rounds that it computed, and what it found."""
+        flat = self._ground.experiment.changed(settings).flat()
+        flat = {
+            key: value for key, value in flat.items() if key not in ("data.source", "data.test")
+        }
+        key = hashlib.sha256(ascii((self._basis, flat, fold, detail)).encode()).hexdigest()[:24]
+        if key not in self._known:
+            began = time.perf_counter()
+            rounds, found = work(self._ground.setup(settings, fold))
+            cost = {
+                "steps": rounds * candidate.arrangement.steps,
+                "seconds": time.perf_counter() - began,
+            }
+            about = {"key": key, "method": candidate.name, "settings": settings, "fold": fold}
+            self._known[key] = about | cost | found
+            self._folder.add_pilot(self._known[key])
+        self.used.append(self._known[key])
+        return self._known[key]
+
+    def _trained(self, setup: Setup, in_full: bool) -> tuple[float, Pilot]:
+        progress, curve = first_progress(setup), []
+        try:
+            while progress.rounds < setup.experiment.train.rounds:
+                with naming_round(progress.rounds + 1):
+                    progress, _ = next_round(setup, progress)
+                if progress.test_scores is not None:
+                    curve.append([progress.rounds, self._measured(progress.test_scores)])
+        except DivergenceError:
+            setup.context.engine.take_tally()
+            return progress.rounds + 1, {"score": None}
+        scores = progress.test_scores
+        assert scores is not None
+        found = {"score": curve[-1][1], "loss": measured("loss", scores, self._classes)}
+        if found["score"] is None:
+            raise InputError("The validation rows hold only one class. Raise data.validation.")
+        if in_full:
+            # The same draws for every candidate, so that their differences are paired.
+            drawn = (draws.uniform(("resample", n), len(scores)) for n in range(_RESAMPLES))
+            again = [self._measured(scores[(own * len(scores)).astype(np.int64)]) for own in drawn]
+            resampled = [found["score"] if value is None else value for value in again]
+            found |= {"curve": curve, "resampled": resampled} | held_out_gap(setup, progress)
+        return progress.rounds, found
+
+    def _measured(self, scores: Scores) -> Any:
+        return measured(self._score.name, scores, self._classes)
+
+
+def _twins(setup: Setup, count: int) -> tuple[float, Pilot]:
+    """They count in full, with the run and its control, though each joins only when it differs."""
+    twins, rounds = (
+        draw_twins(setup.job.federation, setup.experiment.seed, count),
+        setup.experiment.train.rounds,
+    )
+    try:
+        require_room_for(setup, count)
+        with tempfile.TemporaryDirectory() as scratch:
+            found = measure_distances(setup, twins, Path(scratch, "twins"), Observer())
+    except (DivergenceError, InputError):
+        return rounds * (count + 2), {"stability": None}
+    floor, *squares = found.squares[:, -1].sum(axis=1)
+    mean, *interval = mean_interval([squares])
+    unclear = is_unclear(mean, floor**0.5)
+    return rounds * (count + 2), {"stability": mean, "interval": interval, "unclear": unclear}

@@ -1,0 +1,82 @@
+"""`advise` against training every one of its candidates in full. It resumes if stopped."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import cutlayer
+from cutlayer.advice.verdict import in_words
+from cutlayer.sweep.comparison import paired
+from cutlayer.sweep.scores import SCORES
+from cutlayer.sweep.tables import as_markdown
+
+_EXAMPLES = Path(__file__).parents[1] / "examples"
+_SLOW = {"available": 2, "bandwidth": 5, "latency": 100, "client_speed": 2, "train_time": 200}
+_CASES: dict[str, tuple[str, dict[str, Any]]] = {
+    "slow_link": ("advice/slow_link.toml", _SLOW),
+    "long_tail": ("advice/long_tail.toml", {"available": 10}),
+    "hospitals": ("tables/heart.toml", {"keep_labels": True}),
+}
+_SEEDS = [1, 2, 3, 4, 5]  # that neither the advice nor the sweep has seen
+_PLAIN = {"train.threads": 1, "data.compare": False, "data.leave_one_site_out": False}
+
+
+def train_all(
+    file: Path, changes: dict[str, Any], candidates: list[dict[str, Any]], out: Path
+) -> list[dict[str, Any]]:
+    """The sweep's cells, in order. A key that a candidate lacks is one that it does not use."""
+    unused = {key: value for settings in candidates for key, value in settings.items()}
+    rows = [[settings.get(key, unused[key]) for key in sorted(unused)] for settings in candidates]
+    changes = changes | {f"sweep.{', '.join(sorted(unused))}": rows, "train.eval_every": 0}
+    found = cutlayer.run(file, overrides=changes, out=out, resume=True, report=False)
+    return list(found.summary["cells"])
+
+
+def judge(name: str, changes: dict[str, Any], out: Path) -> dict[str, str]:
+    file, limits = _EXAMPLES / _CASES[name][0], _CASES[name][1]
+    place = {"overrides": changes, "out": out / "advice", "resume": True}
+    advice = cutlayer.advise(file, budget=1e6, **place, **limits).summary
+    score, candidates = SCORES[advice["score"]], [c["settings"] for c in advice["candidates"]]
+    ordered = sorted(candidates, key=lambda settings: sorted(map(str, settings.items())))
+    cells = train_all(file, changes, ordered, out / "sweep")
+    scores = [cell[score.test_key] or 0 for cell in cells]
+    advised, best = ordered.index(candidates[0]), scores.index(max(scores))
+
+    again = "the same setting"
+    if advised != best:
+        both = [ordered[advised], ordered[best]]
+        runs = train_all(file, changes | {"sweep.seed": _SEEDS}, both, out / f"seeds-{advised}")
+        values = [cell[score.test_key] for cell in runs]
+        gain = paired(*(dict(enumerate(own)) for own in (values[0::2], values[1::2])))
+        points = (100 * gain[key] for key in ("difference", "low", "high"))
+        again = "{:+.2f} ({:+.2f} to {:+.2f})".format(*points)
+    seconds = advice["seconds"] / sum(cell["seconds"] or 0 for cell in cells)
+    return {
+        "": name,
+        "Candidates": str(len(cells)),
+        "Advised": in_words(ordered[advised]),
+        "The sweep's best": in_words(ordered[best]),
+        "Test score": f"{score.shown(scores[advised])} against {score.shown(scores[best])}",
+        "Rank": str(1 + sum(value > scores[advised] for value in scores)),
+        "Points ahead on five new seeds": again,
+        "Steps, of the sweep's": f"{advice['steps'] / advice['sweep_steps']:.0%}",
+        "Time, of the sweep's": f"{seconds:.0%}",
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m studies.advice", description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=_CASES, default=list(_CASES))
+    parser.add_argument("--heart", type=Path, default=_EXAMPLES / "tables" / "heart_disease")
+    parser.add_argument("--out", type=Path, default=Path("runs/advice"))
+    options = parser.parse_args()
+    files = {"hospitals": {"data.source": str(options.heart.absolute() / "processed.*.data")}}
+    found = [judge(n, _PLAIN | files.get(n, {}), options.out / n) for n in options.cases]
+    print(as_markdown([[title, *(case[title] for case in found)] for title in found[0]]))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except cutlayer.CutlayerError as error:
+        raise SystemExit(f"Error: {error}") from error
