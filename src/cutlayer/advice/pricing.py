@@ -79,7 +79,7 @@ class Pricing:
 
     def _usable(self, costs: list[RoundCost]) -> list[RoundCost]:
         """A cut that leaves the server nothing to train is only a slow way to have no cut."""
-        costs = [cost for cost in costs if cost.cut in (self.cuts or [cost.cut])]
+        costs = [cost for cost in costs if not self.cuts or cost.cut in self.cuts]
         if not (private := [cost for cost in costs if not cost.sends_input]):
             raise InputError("At every cut, the server would see the rows themselves.")
         network = self.ground.job.network

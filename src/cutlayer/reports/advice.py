@@ -35,7 +35,12 @@ def advice_plot(summary: Mapping[str, Any]) -> Plot:
     lines = []
     for entry, (colour, dash, marker) in zip(finalists, looks(), strict=False):
         seconds, values = entry["curve"]["seconds"], entry["curve"]["score"]
-        style = {"color": colour, "linestyle": dash, "marker": marker, "markersize": 3}
+        style: dict[str, Any] = {
+            "color": colour,
+            "linestyle": dash,
+            "marker": marker,
+            "markersize": 3,
+        }
         lines += axes.plot(seconds, [value * score.scale for value in values], **style)
     axes.set(xlabel="Estimated time (s)", ylabel=score.title, xlim=(0, None))
     if finalists:
