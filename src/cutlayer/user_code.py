@@ -1,5 +1,6 @@
 """A Python file that the settings name, as in "models.py:build"."""
 
+import hashlib
 import sys
 import traceback
 from collections.abc import Iterator
@@ -33,8 +34,22 @@ def imported(file: Path, key: str) -> Iterator[ModuleType]:
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f" at line {frame.lineno}" for frame in frames if frame.filename == str(file)]
-        raise InputError(f"{key}: {file} failed{''.join(lines[-1:])}: {describe(error)}") from error
+        raise InputError(
+            f"{key}: {file} failed{line_in(file, error)}: {describe(error)}"
+        ) from error
     finally:
         sys.path.remove(str(file.parent))
+
+
+def line_in(file: Path, error: BaseException) -> str:
+    """Words for the file's last line that the error passed through, if it passed through any."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return "".join([f" at line {f.lineno}" for f in frames if f.filename == str(file)][-1:])
+
+
+def hash_of(file: Path) -> str:
+    """The same under either line ending."""
+    try:
+        return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from error

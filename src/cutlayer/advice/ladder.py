@@ -1,7 +1,7 @@
 """Three stages of pilots, each longer than the last and for fewer candidates.
 
-Together they take at most a quarter of the steps of training every candidate in full. The clock
-decides nothing unless the budget is shorter than that.
+Together they take a quarter of the steps of training every candidate in full, or what the fewest
+finalists need. The clock decides nothing unless the budget is shorter than that.
 """
 
 import math

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
-from pathlib import Path
 
 from cutlayer.errors import InputError, unknown_choice
 from cutlayer.experiment import Experiment, Fault
 from cutlayer.methods import creff, dsgd, fedavg, fedbn, fedprox, sequential, sfl_v2
 from cutlayer.methods.method import Method, Placement
-from cutlayer.user_code import file_in, imported
+from cutlayer.methods.own import own_method
+from cutlayer.user_code import file_in
 
 _FEDAVG = Method(fedavg.train_round, Placement.WHOLE, has_bounds=True, at_sites=True)
 _SSL = Method(
@@ -80,18 +79,7 @@ def method_named(name: str) -> Method:
     if not (file := file_in(name)):
         own = ' Or name one of your own, as in "mine.py:method".'
         raise InputError(unknown_choice("method.name", name, METHODS) + own)
-    if not file.is_file():
-        raise InputError(f"method.name: there is no file {file}.")
-    return _loaded(file, name.rpartition(":")[2], file.stat().st_mtime_ns)
-
-
-@lru_cache
-def _loaded(file: Path, attribute: str, changed: int) -> Method:
-    with imported(file, "method.name") as code:
-        method = getattr(code, attribute, None)
-    if not isinstance(method, Method):
-        raise InputError(f"method.name: {file} has no cutlayer.methods.Method named {attribute!r}.")
-    return method
+    return own_method(file, name.rpartition(":")[2])
 
 
 def method_faults(experiment: Experiment) -> Iterator[Fault]:

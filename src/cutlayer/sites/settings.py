@@ -1,6 +1,5 @@
 """Which settings pass from the coordinator to a site, and which stay each party's own."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from cutlayer.models.zoo import ZOO
 from cutlayer.sites.messages import Welcome
 from cutlayer.training import settings_faults
 from cutlayer.training.machine import device_faults
-from cutlayer.user_code import file_in
+from cutlayer.user_code import file_in, hash_of
 
 # These describe rows in one place.
 UNUSED_AT_SITES: dict[str, Any] = {"data.source": AT_SITES} | dict.fromkeys(
@@ -43,7 +42,7 @@ def welcome_for(experiment: Experiment) -> Welcome:
     settings = {k: v for k, v in changed.items() if k not in _NEVER_TAKEN and "audit." not in k}
     if file := file_in(experiment.model.name):
         settings["model.name"] = Path(str(experiment.model.name)).name
-    return Welcome(settings=settings, model_hash=_hash_of(file) if file else None)
+    return Welcome(settings=settings, model_hash=hash_of(file) if file else None)
 
 
 class Wishes:
@@ -57,7 +56,7 @@ class Wishes:
         self._own |= {"data.source": source, "data.partition": "files", "train.engine": "eager"}
         if unused := [key for key in self._given if key in _NEVER_TAKEN]:
             raise InputError(f"--set: {unused[0]} means nothing at a site.")
-        self._model_hash = _hash_of(file) if (file := file_in(model)) else None
+        self._model_hash = hash_of(file) if (file := file_in(model)) else None
 
     def experiment(self, welcome: Welcome) -> Experiment:
         """No path that the coordinator names is ever opened."""
@@ -98,11 +97,3 @@ class Wishes:
         if self._model_hash != digest:
             raise InputError(f"--model: {file} differs from the coordinator's. Get its copy.")
         return own
-
-
-def _hash_of(file: Path) -> str:
-    """The same under either line ending."""
-    try:
-        return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
-    except OSError as error:
-        raise InputError(f"Cannot read the model's file {file}: {error.strerror}.") from error

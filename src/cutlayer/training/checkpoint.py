@@ -18,6 +18,7 @@ from cutlayer.methods import State
 from cutlayer.models import Weights
 from cutlayer.training import storage
 from cutlayer.training.setup import Setup
+from cutlayer.user_code import file_in, hash_of
 
 # A run may go on for longer, and its files may move: their contents are compared instead.
 _FREE_TO_CHANGE = ("train.rounds", "data.source", "data.test", "model.weights", "audit.", "sites.")
@@ -43,6 +44,7 @@ class Identity:
     data: str
     model: str
     machine: str
+    method: str | None = None  # the hash of its file, if it is the user's own
 
     @classmethod
     def of(cls, setup: Setup) -> "Identity":
@@ -60,6 +62,7 @@ class Identity:
             data=digest_of(list(federation.clients), tensors),
             model=digest_of(shapes, frozen),
             machine=machine_of(setup),
+            method=hash_of(file) if (file := file_in(setup.experiment.method.name)) else None,
         )
 
     def differences(self, now: "Identity") -> Iterator[str]:
@@ -74,6 +77,8 @@ class Identity:
             yield "the data has changed"
         if not changed and self.model != now.model:
             yield "the model's layers or frozen weights have changed"
+        if not changed and self.method != now.method:
+            yield "the method's file has changed"
 
 
 def machine_of(setup: Setup) -> str:
