@@ -182,3 +182,17 @@ def test_joined_keys_change_together_and_an_override_takes_one_out():
 def test_faulty_joined_keys_are_named(sweep, cause):
     with pytest.raises(InputError, match=cause):
         load_grid(JOINED | {"sweep": sweep}, {})
+
+
+@pytest.mark.parametrize("value", ["rows.npz", "*.npz"])
+def test_a_changed_path_is_looked_for_beside_the_file_and_then_here(value):
+    def source():
+        grid = load_grid(Path("study/e.toml"), {"data.source": value})
+        return Path(grid.cells[0].experiment.data.source)
+
+    Path("study").mkdir()
+    Path("study/e.toml").write_text("seed = 1")
+    Path("rows.npz").touch()
+    assert source() == Path(value).absolute()
+    Path("study/rows.npz").touch()
+    assert source() == Path("study", value).absolute()

@@ -61,14 +61,18 @@ class Party:
 
 
 class Consortium:
-    """In the working folder. `files` maps each site's name to its data."""
+    """In the working folder. `files` maps each site's name to its data.
 
-    def __init__(self, files, settings):
+    Without `settings`, the keys and the experiment are there already.
+    """
+
+    def __init__(self, files, settings=None):
         self.files, self.settings, self._parties = files, settings, []
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.address = f"127.0.0.1:{free.getsockname()[1]}"
-        cutlayer.keys("keys", host="127.0.0.1", sites=list(files))
-        Path("experiment.toml").write_text(tomli_w.dumps(nested(settings)))
+        if settings:
+            cutlayer.keys("keys", host="127.0.0.1", sites=list(files))
+            Path("experiment.toml").write_text(tomli_w.dumps(nested(settings)))
 
     def __enter__(self):
         return self

@@ -16,6 +16,7 @@ from cutlayer.advice.folder import AdviceFolder
 from cutlayer.advice.ground import Ground
 from cutlayer.engines import Scores
 from cutlayer.errors import DivergenceError, InputError
+from cutlayer.experiment import DEFAULTS
 from cutlayer.stability.distances import measure_distances, require_room_for
 from cutlayer.stability.gap import held_out_gap
 from cutlayer.stability.statistics import is_unclear, mean_interval
@@ -29,6 +30,7 @@ from cutlayer.training.setup import Setup
 
 Pilot = dict[str, Any]
 _POINTS, _RESAMPLES = 8, 100
+_FILES = ("data.source", "data.test")
 
 
 class Pilots:
@@ -71,9 +73,8 @@ class Pilots:
     ) -> Pilot:
         """`work` gives the rounds that it computed, and what it found."""
         flat = self._ground.experiment.changed(settings).flat()
-        flat = {
-            key: value for key, value in flat.items() if key not in ("data.source", "data.test")
-        }
+        # Files may move, and a later release may have more settings.
+        flat = {k: v for k, v in sorted(flat.items()) if k not in _FILES and v != DEFAULTS[k]}
         key = hashlib.sha256(ascii((self._basis, flat, fold, detail)).encode()).hexdigest()[:24]
         if key not in self._known:
             began = time.perf_counter()

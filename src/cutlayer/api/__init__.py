@@ -5,7 +5,8 @@ from cutlayer.api.auditing import audit_privacy
 from cutlayer.api.cutting import cut_points, cuts
 from cutlayer.api.deploying import join, keys, serve
 from cutlayer.api.measuring import measure_bounds, measure_stability
-from cutlayer.api.predicting import Predictions, predict
+from cutlayer.api.predicting import predict
+from cutlayer.api.predictions import Predictions
 from cutlayer.api.reporting import report
 from cutlayer.api.result import Result
 from cutlayer.api.running import demo, run

@@ -1,8 +1,6 @@
 """`predict`."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,57 +12,19 @@ from torch.nn import functional
 
 from cutlayer import draws
 from cutlayer.api.folders import Location
-from cutlayer.api.result import Result
+from cutlayer.api.predictions import Predictions, new_csv
+from cutlayer.api.result import Result, trained_module
 from cutlayer.data.source import Array, each
 from cutlayer.data.targets import probabilities
 from cutlayer.data.unlabelled import Recipe, Unlabelled, locate, read_arrays, read_cells
 from cutlayer.errors import InputError, describe
 from cutlayer.experiment import IN_MEMORY, Experiment, load_grid
-from cutlayer.models import copy_module, pretrained
-from cutlayer.text import as_csv
-from cutlayer.training import RunFolder, storage
+from cutlayer.models import pretrained
+from cutlayer.training import RunFolder
 
-_BATCH_VALUES, _BATCH_TEXTS, _ROWS_WRITTEN = 500_000, 16, 10_000
+_BATCH_VALUES, _BATCH_TEXTS = 500_000, 16
 # These described the training files. New ones are looked at afresh.
 _OF_THE_FILE = {"data.header": None, "data.separator": None, "data.sheet": None}
-
-
-@dataclass(frozen=True)
-class Predictions:
-    """What `predict` returns."""
-
-    predicted: Array  # each row's class, its numbers, or its perplexity under a language model
-    probabilities: Array | None  # (row, class); none in a regression
-    classes: list[Any]
-    columns: dict[str, list[Any]]  # each row's number or file, and its cells that are no features
-    notes: list[str]
-
-    def csv(self) -> Iterator[str]:
-        """The text of a CSV file, a piece at a time."""
-        values = self.predicted.reshape(len(self.predicted), -1).T
-        titles = [f"prediction_{index}" for index in range(len(values))]
-        own = dict(zip(titles if len(values) > 1 else ["prediction"], values, strict=True))
-        if self.probabilities is not None:
-            titles = [f"probability_{label}" for label in self.classes]
-            own |= dict(zip(titles, self.probabilities.T, strict=True))
-        header = [name + " (input)" * (name in own) for name in self.columns]
-        rows = zip(*self.columns.values(), *own.values(), strict=True)
-        lines = chain([[*header, *own]], rows)
-        while piece := list(islice(lines, _ROWS_WRITTEN)):
-            yield as_csv(piece)
-
-    def save(self, path: Location) -> None:
-        """As a new CSV file. In a folder that exists, it is named predictions.csv."""
-        path = _unused(path)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with (
-                storage.replacing(path) as draft,
-                draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
-            ):
-                file.writelines(self.csv())
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def predict(
@@ -82,7 +42,8 @@ def predict(
         data: A path or a glob: tables, texts, .npz files, images or folders of them. Or, as the
             run's own data was, a data frame, a mapping of columns, a list of texts or an array.
         model: For a run that was handed its model as an object. It is copied, and never changed.
-        overrides: Settings for reading `data`, such as `data.decimal` or `data.sheet`.
+        overrides: Settings for reading `data`, such as `data.decimal` or `data.sheet`, and
+            `model.name` if the model's file has moved.
         out: A new CSV file to write.
 
     >>> import cutlayer
@@ -95,7 +56,7 @@ def predict(
     result = run if isinstance(run, Result) else Result(Path(run).expanduser())
     weights, folder, summary = result.state_dict(), RunFolder(result.folder), result.summary
     if out is not None:
-        _unused(out)
+        new_csv(out)
     experiment = (
         load_grid(folder.experiment, _OF_THE_FILE | dict(overrides or {})).cells[0].experiment
     )
@@ -113,7 +74,7 @@ def predict(
 
     sources = locate(Path(data)) if isinstance(data, str | PathLike) else [data]
     parts = each(sources, read)
-    module = result.model() if model is None else _loaded(model, weights, experiment)
+    module = trained_module(result, experiment, weights, model)
     with draws.borrowed_globals(), torch.no_grad():
         draws.seed_globals(("evaluation",))
         if recipe and recipe.form.text:
@@ -131,25 +92,6 @@ def predict(
     if out is not None:
         predictions.save(out)
     return predictions
-
-
-def _unused(location: Location) -> Path:
-    path = Path(location).expanduser()
-    path = path / "predictions.csv" if path.is_dir() else path
-    if path.exists():
-        raise InputError(f"{path} exists already. Give --out the name of a new CSV file.")
-    return path
-
-
-def _loaded(model: nn.Module, weights: dict[str, Tensor], experiment: Experiment) -> nn.Module:
-    module = copy_module(model).to("cpu", getattr(torch, experiment.train.dtype))
-    try:
-        module.load_state_dict(weights)
-    except RuntimeError as error:
-        raise InputError(
-            f"model: is not the run's ({' '.join(str(error).split()):.300})"
-        ) from error
-    return module.eval()
 
 
 def _batches(part: Unlabelled, summary: dict[str, Any]) -> Iterator[Tensor]:

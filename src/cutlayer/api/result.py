@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from cutlayer import draws
 from cutlayer.errors import InputError, unknown_choice
-from cutlayer.experiment import IN_MEMORY, load_grid
-from cutlayer.models import as_exported, build_module
+from cutlayer.experiment import IN_MEMORY, Experiment, load_grid
+from cutlayer.models import as_exported, build_module, copy_module
 from cutlayer.reports.advice import advice_table
 from cutlayer.reports.records import group, read_records, read_sweep
 from cutlayer.reports.table import site_table, tables
@@ -87,8 +87,22 @@ class Result:
                 "This run was handed its model as an object. "
                 "Use your_model.load_state_dict(result.state_dict())."
             )
-        shape, outputs = tuple(self.summary["input_shape"]), self.summary["outputs"]
+        return trained_module(self, experiment, weights)
+
+
+def trained_module(
+    run: Result, experiment: Experiment, weights: dict[str, Tensor], like: nn.Module | None = None
+) -> nn.Module:
+    """A copy of `like`, or else the experiment's model, with these weights."""
+    if like is None:
+        shape, outputs = tuple(run.summary["input_shape"]), run.summary["outputs"]
         with draws.borrowed_globals():
-            module = build_module(as_exported(experiment.model, self.folder), shape, outputs)
-        module.to(getattr(torch, experiment.train.dtype)).load_state_dict(weights)
-        return module.eval()
+            module = build_module(as_exported(experiment.model, run.folder), shape, outputs)
+    else:
+        module = copy_module(like)
+    try:
+        module.to("cpu", getattr(torch, experiment.train.dtype)).load_state_dict(weights)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        raise InputError(f"model: is not the run's ({cause:.300})") from error
+    return module.eval()

@@ -4,20 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
-from cutlayer import draws
 from cutlayer.consortium.measures import Predicted
 from cutlayer.data import Rows
 from cutlayer.data.targets import probabilities
 from cutlayer.draws import Indices
+from cutlayer.engines import inference
 from cutlayer.models import Weights
 from cutlayer.training.checkpoint import Progress
 from cutlayer.training.evaluation import own_model
 from cutlayer.training.loop import first_progress, run_rounds
 from cutlayer.training.setup import Setup, setup_for
-
-_BATCH_BYTES = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -40,13 +37,8 @@ class Trained:
     def _predict(self, weights: Weights, rows: Rows, indices: Indices, part: int) -> Predicted:
         job, model = self.setup.job, {name: tensor[0] for name, tensor in weights.items()}
         outputs = np.zeros((len(indices), job.federation.outputs))
-        size = max(32, _BATCH_BYTES // job.network.row_bytes)
-        draws.seed_globals(("evaluation",))
-        for start in range(0, len(indices), size):
-            x, y = rows.take(indices[start : start + size])
-            with torch.no_grad():
-                output = job.network.output(model, x).reshape(len(y), -1)
-            outputs[start : start + size] = output.numpy(force=True)
+        for batch, output, y in inference.outputs(job.network, model, rows, indices):
+            outputs[batch] = output.reshape(len(y), -1).numpy(force=True)
         truth, encoding = rows.y.numpy(force=True)[indices], job.federation.encoding
         if job.federation.classes:
             return Predicted(truth, probabilities(outputs, job.loss))

@@ -102,6 +102,19 @@ def anchor_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
     return anchored
 
 
+def anchor_changes(changes: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """A path that is typed beside a command may be meant from there, if it fits only there."""
+    here, there = anchor_paths(changes, Path.cwd()), anchor_paths(changes, base)
+    paths = (key for key in changes if isinstance(here[key], str) and here[key] != there[key])
+    found = {key: here[key] for key in paths if _exists(here[key]) and not _exists(there[key])}
+    return {**changes, **found}
+
+
+def _exists(named: str) -> bool:
+    path = re.sub(r"(?<=\.py):\w+$", "", named)
+    return Path(path).exists() or any(glob.iglob(path, recursive=True))  # noqa: PTH207
+
+
 def _names_data_set(source: str, base: Path) -> bool:
     """A bare word does, unless it is a file or folder. A folder "mnist" does not hide the set."""
     is_word = re.fullmatch(r"[\w-]+", source) is not None

@@ -10,7 +10,7 @@ from typing import Any
 from cutlayer.errors import InputError
 from cutlayer.experiment.axes import SWEEP, TUNE, end_axes, keys_of, read_axes, settings_at
 from cutlayer.experiment.comparing import COMPARE, CompareSettings, read_compare
-from cutlayer.experiment.files import anchor_paths, read_toml
+from cutlayer.experiment.files import anchor_changes, anchor_paths, read_toml
 from cutlayer.experiment.settings import Experiment
 from cutlayer.experiment.validation import Check, validate
 
@@ -48,7 +48,7 @@ def load_grid(
     """Read a file or a mapping of the same form. An override also ends its key's sweep."""
     base = source.absolute().parent if isinstance(source, Path) else Path.cwd()
     flat = dict(flatten(read_toml(source) if isinstance(source, Path) else source))
-    changes = dict(flatten(overrides))
+    changes = anchor_changes(dict(flatten(overrides)), base)
     for key in changes:
         end_axes(flat, key)
         flat.pop(_RIVALS.get(key.removeprefix(SWEEP).removeprefix(TUNE), ""), None)
