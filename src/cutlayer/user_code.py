@@ -1,6 +1,7 @@
 """A Python file that the settings name, as in "models.py:build"."""
 
 import hashlib
+import pkgutil
 import sys
 import traceback
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from pathlib import Path
 from types import ModuleType
 
 from cutlayer.errors import InputError, describe
+
+_homes: dict[str, Path] = {}  # of the modules that were imported from beside a user's file
 
 
 def file_in(name: str | None) -> Path | None:
@@ -27,6 +30,9 @@ def imported(file: Path, key: str) -> Iterator[ModuleType]:
     code = ModuleType(f"_cutlayer_{key.partition('.')[0]}_{file.stem}")
     code.__file__ = str(file)
     sys.modules[code.__name__] = code
+    neighbours = {module.name for module in pkgutil.iter_modules([str(file.parent)])}
+    _forget({name for name in neighbours if _homes.get(name, file.parent) != file.parent})
+    unloaded = neighbours - set(sys.modules)
     sys.path.insert(0, str(file.parent))
     try:
         exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(code))
@@ -39,6 +45,13 @@ def imported(file: Path, key: str) -> Iterator[ModuleType]:
         ) from error
     finally:
         sys.path.remove(str(file.parent))
+        _homes.update(dict.fromkeys(unloaded & set(sys.modules), file.parent))
+
+
+def _forget(packages: set[str]) -> None:
+    """Or another folder's module of the same name would silently stand in."""
+    for name in [name for name in sys.modules if name.partition(".")[0] in packages]:
+        del sys.modules[name]
 
 
 def line_in(file: Path, error: BaseException) -> str:

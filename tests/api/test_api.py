@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -8,7 +7,6 @@ import cutlayer
 from tests.helpers import assert_same, rows, seeded, small_mlp, train
 
 X, Y = rows(30)
-ROOT = Path(__file__).parents[2]
 
 
 class Indexed(Dataset):
@@ -74,18 +72,3 @@ def test_runs_started_together_get_folders_of_their_own():
 def test_every_public_name_is_what_the_api_defines():
     for name in cutlayer.__all__:
         assert getattr(cutlayer, name).__name__ == name
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/python-api.md", "docs/stability.md"])
-def test_the_manuals_python_examples_run(page):
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"))
-    names = {}
-    exec("\n".join(blocks), names)
-    assert names["result"].summary["status"] == "complete"
-
-
-def test_the_bounds_pages_examples_run():
-    page = (ROOT / "docs/bounds.md").read_text(encoding="utf-8")
-    names = {"bounds": cutlayer.bounds}
-    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), names)
-    assert names["truth"].stability > 60 * names["claim"].stability

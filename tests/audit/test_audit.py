@@ -15,7 +15,7 @@ from cutlayer import InputError
 from cutlayer.audit.attacks import cut, updates
 from cutlayer.audit.attacks.unscaling import unscaled
 from cutlayer.audit.judging import ssim
-from cutlayer.audit.trials import _times_phi
+from cutlayer.audit.scaling import times_phi
 from cutlayer.data import Federation, Rows
 from cutlayer.methods.aflam import Rule, Update
 from tests.helpers import COMMAND, layers, partition_of, rows, seeded, sites, small_cnn, small_mlp
@@ -138,7 +138,7 @@ def test_who_knows_the_rule_undoes_aflams_scaling(per_parameter):
         Update({"w": torch.from_numpy(change)}, share, length, {})
         for change, share, length in zip(changes, (0.1, 0.3, 0.2, 0.05), (1, 2, 1, 3), strict=True)
     ]
-    sent = _times_phi(honest, rule)
+    sent = times_phi(honest, rule)
     mean = sum(update.change["w"] for update in sent) / 0.65
     torch.testing.assert_close(mean, rule.mean_change(honest)[0]["w"])
     for found, update in zip(unscaled(sent, rule), honest, strict=True):

@@ -138,7 +138,7 @@ def test_the_starter_is_valid_with_its_options_switched_on():
     text = cutlayer.init("first").read_text()
     assert len(load(text).cells) == 1
     everything = re.sub(r'(?m)^# (?=[\w".]+ = |\[)(?!test)', "", text)
-    assert len(load(everything).cells) == 9
+    assert len(load(everything).cells) == 3 * 3 * 4
     assert tomllib.loads(everything)["train"]["momentum"] == 0.9
 
 

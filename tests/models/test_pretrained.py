@@ -59,7 +59,7 @@ def setups(monkeypatch):
         found.append(set_up(*args))
         return found[-1]
 
-    monkeypatch.setattr("cutlayer.training.run.set_up", noting)
+    monkeypatch.setattr("cutlayer.training.extension.set_up", noting)
     return found
 
 

@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 
 import pytest
@@ -65,14 +64,26 @@ def test_a_convolutional_model_refuses_a_table():
         "def build(*, classes):\n    return nn.Linear(WIDTH, classes)",
     ],
 )
-def test_a_users_file_builds_the_model_from_the_seed(source, monkeypatch):
-    monkeypatch.delitem(sys.modules, "beside", raising=False)
+def test_a_users_file_builds_the_model_from_the_seed(source):
     Path("code").mkdir()
     Path("code/beside.py").write_text("WIDTH = 6")
     Path("code/models.py").write_text(f"from torch import nn\nfrom beside import WIDTH\n{source}")
     first, second = (train({"model.name": "code/models.py:build"}) for _ in range(2))
     assert_same(first.state_dict(), second.state_dict(), 0)
     assert_same(first.model().state_dict(), first.state_dict(), 0)
+
+
+def test_two_folders_each_get_their_own_module_of_one_name():
+    for width in 3, 5:
+        Path(f"{width}/parts").mkdir(parents=True)
+        Path(f"{width}/parts/__init__.py").touch()
+        Path(f"{width}/parts/sizes.py").write_text(f"WIDTH = {width}")
+        Path(f"{width}/net.py").write_text(
+            "from torch import nn\nfrom parts.sizes import WIDTH\n"
+            "def build(): return nn.Linear(6, WIDTH)"
+        )
+    for width in 3, 5, 3:
+        assert len(train({"model.name": f"{width}/net.py:build"}).state_dict()["bias"]) == width
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def test_every_model_predicts_what_it_did():
         ("bounds", "Stability"),
         ("audit", "blind guess"),
         ("advice", "Finalist"),
-        ("run", "ana"),
+        ("run", "Accuracy"),
     ],
 )
 def test_it_is_drawn(kind, shown):

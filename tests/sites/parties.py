@@ -25,6 +25,7 @@ def _main(arguments, log, prepare):
 
     file = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(file, 1), os.dup2(file, 2)
+    os.environ.pop("GRPC_VERBOSITY", None)  # which importing Flower sets
     sys.argv = ["cutlayer", *arguments]
     if prepare := cloudpickle.loads(prepare):
         prepare()
@@ -85,12 +86,12 @@ class Consortium:
     def serve(self, *more, prepare=None):
         arguments = ["serve", "experiment.toml", "--keys", "keys/coordinator", "--out", "run"]
         arguments += ["--listen", self.address, "--no-report", *more]
-        return self._launch("coordinator", arguments, prepare)
+        return self.launch("coordinator", arguments, prepare)
 
     def join(self, name, *more, prepare=None, keys=None, out=None, address=None):
         arguments = ["join", address or self.address, "--keys", keys or f"keys/{name}"]
         arguments += ["--data", self.files[name], "--out", out or f"at/{name}", *more]
-        return self._launch(name, arguments, prepare)
+        return self.launch(name, arguments, prepare)
 
     def train(self, *more, joining=(), seconds=PATIENCE):
         parties = [self.serve(*more), *(self.join(name, *joining) for name in self.files)]
@@ -102,7 +103,7 @@ class Consortium:
         settings = self.settings | {"data.compare": False, "data.leave_one_site_out": None}
         return cutlayer.run(settings | changes, report=False, progress=False)
 
-    def _launch(self, name, arguments, prepare):
+    def launch(self, name, arguments, prepare=None):
         self._parties.append(Party(f"{len(self._parties)}-{name}", arguments, prepare))
         return self._parties[-1]
 

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from cutlayer.audit.attacks import cut, updates
 from cutlayer.audit.attacks.public import Model
-from cutlayer.audit.attacks.unscaling import unscaled
 from cutlayer.audit.judging import Judge
 from cutlayer.audit.listening import (
     Victim,
@@ -23,11 +22,10 @@ from cutlayer.audit.listening import (
     true_rows,
     visits_from,
 )
-from cutlayer.draws import Key
+from cutlayer.audit.scaling import scaled_views
 from cutlayer.engines import Job, Scores
 from cutlayer.engines.heads import find_head
 from cutlayer.errors import InputError
-from cutlayer.methods.aflam import Rule, Update
 from cutlayer.models import Part, Weights, split, tensors_in
 from cutlayer.models.cutting import offered_cuts
 from cutlayer.plan import Visit
@@ -147,12 +145,10 @@ class Trials:
         with suppress(InputError):
             head = find_head(job.network).names
         crossed = [torch.cat(v.transcript["labels"]) for v in victims if "labels" in v.transcript]
-        # Each victim's change is brought to the first's step sizes, which are public.
-        paces = [sum(first.rates) / sum(victim.visit.rates) for victim in victims]
         return updates.Overheard(
             model=self._model(job.network.trace.whole, at),
             form=self.judge.form,
-            changes=_stacked([self._change(victim, at) for victim in victims], paces),
+            changes=_stacked([self._change(victim, at) for victim in victims], victims),
             length=sum(first.rates),
             steps=len(first.batches),
             rows=len(victims[0].rows),
@@ -165,34 +161,13 @@ class Trials:
 
     def _scaled(
         self, scaling: str, victims: Sequence[Victim], at: Progress
-    ) -> list[tuple[dict[str, Any], Weights]]:
-        """What each attacker has, when every client of a victim's round sends φ ⊙ Δ."""
-        setup, plan = self.setup, audited_plan(self.setup)
-        rule = Rule.of(scaling.replace("scaled", "aflam"), setup.experiment.method)
-        assert rule
-        naive, informed = dict[Key, Weights](), dict[Key, Weights]()
-        for index in {victim.visit.round_index for victim in victims}:
-            visits = plan.visits(index)
-            honest = [
-                Update(
-                    self._change(self._listen(setup.job, visit, at), at),
-                    setup.context.sizes[visit.client] / setup.context.total_rows,
-                    sum(visit.rates),
-                    {},
-                )
-                for visit in visits
-            ]
-            sent, keys = _times_phi(honest, rule), [visit.key for visit in visits]
-            naive |= dict(zip(keys, (update.change for update in sent), strict=True))
-            informed |= dict(zip(keys, unscaled(sent, rule), strict=True))
-        paces = [sum(victims[0].visit.rates) / sum(victim.visit.rates) for victim in victims]
-        return [
-            (
-                {"defence": scaling, "attacker": attacker},
-                _stacked([changes[victim.visit.key] for victim in victims], paces),
-            )
-            for attacker, changes in {"naive": naive, "informed": informed}.items()
-        ]
+    ) -> Iterator[tuple[dict[str, Any], Weights]]:
+        def change_of(visit: Visit) -> Weights:
+            return self._change(self._listen(self.setup.job, visit, at), at)
+
+        visits = [victim.visit for victim in victims]
+        for attacker, changes in scaled_views(self.setup, scaling, visits, change_of).items():
+            yield {"defence": scaling, "attacker": attacker}, _stacked(changes, victims)
 
     def _entry(self, attack: str, *stages: str, **details: Any) -> dict[str, Any]:
         link, parts = self.setup.experiment.link, []
@@ -213,17 +188,10 @@ class Trials:
         return lambda: counted(name, next(steps, budget), budget)
 
 
-def _times_phi(honest: Sequence[Update], rule: Rule) -> list[Update]:
-    sent, active = [replace(u, change={}) for u in honest], sum(u.share for u in honest)
-    for name, factors in rule.factors_by_tensor(honest, [{} for _ in honest]):
-        phi = torch.stack([u.share * factor for u, factor in zip(honest, factors, strict=True)])
-        for update, own, part in zip(sent, honest, phi * active / phi.sum(dim=0), strict=True):
-            update.change[name] = part * own.change[name]
-    return sent
-
-
-def _stacked(changes: Sequence[Weights], paces: Sequence[float]) -> Weights:
-    pairs = list(zip(changes, paces, strict=True))
+def _stacked(changes: Sequence[Weights], victims: Sequence[Victim]) -> Weights:
+    """Each is brought to the first victim's step sizes, which are public."""
+    lengths = [sum(victim.visit.rates) for victim in victims]
+    pairs = [(own, lengths[0] / length) for own, length in zip(changes, lengths, strict=True)]
     return {name: torch.cat([own[name] * pace for own, pace in pairs]) for name in changes[0]}
 
 

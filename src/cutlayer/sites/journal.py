@@ -39,6 +39,8 @@ class Journal:
     @contextmanager
     def hearing_tls(self) -> Iterator[None]:
         """gRPC tells of a failed handshake only on standard error, so that passes through here."""
+        if os.environ.get("GRPC_VERBOSITY", "").upper() in ("ERROR", "NONE"):
+            self._observer.note("While GRPC_VERBOSITY is set, failed handshakes are not logged.")
         (reading, writing), original, stream = os.pipe(), os.dup(2), sys.stderr
         reader = threading.Thread(target=self._sift, args=(reading, original), daemon=True)
         with os.fdopen(original, "w", 1, stream.encoding, "backslashreplace") as terminal:

@@ -12,7 +12,7 @@ from cutlayer.engines.losses import row_losses
 from cutlayer.models import Part, Weights
 from cutlayer.models.graph import arguments, operation
 
-_SMOOTHING = 0.05
+_SMOOTHING, _MOST_SMOOTHING = 2, 0.1  # the first is for each unit of misfit
 _KEEP_ROWS = ("flatten", "view", "reshape", "contiguous")
 
 
@@ -81,7 +81,9 @@ def cosine(heard: Overheard, steps: int, tick: Tick) -> Tensor:
 
     def loss(done: float) -> Tensor:
         apart = 1 - torch.cosine_similarity(gradient(), wanted, dim=1, eps=1e-30)
-        return apart + _SMOOTHING * heard.form.roughness(leaves[0])
+        # It fades as the fit improves, or it would blur an image that the gradient gives exactly.
+        smoothing = (_SMOOTHING * apart.detach()).clamp(max=_MOST_SMOOTHING)
+        return apart + smoothing * heard.form.roughness(leaves[0])
 
     by_adam(loss, leaves, heard.form, steps, tick, signed=True)
     return leaves[0].detach()

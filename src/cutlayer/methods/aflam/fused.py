@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_compiled = numba.njit(cache=True, fastmath={"reassoc"}, error_model="numpy")
+_compiled = numba.njit(cache=True, error_model="numpy")
 
 
 def weighted_change(
@@ -35,7 +35,7 @@ def weighted_change(
     for (own, new), old, (share, gain, scale) in zip(pairs, memories, terms, strict=True):
         numbers = map(number, (decay, gain, scale * share / active))
         _remember(own, zeros if old is None else flat(old), new, mean, *numbers)
-    sums = 1 / mean, flat(change), flat(total)
+    sums = 1 / mean, flat(change), flat(total), np.empty_like(mean)
     masses = [
         share * _weigh(*pair, *sums, *map(number, (share, scale, tiny, 1 / cap, cap)))
         for pair, (share, _, scale) in zip(pairs, terms, strict=True)
@@ -58,16 +58,25 @@ def _weigh(
     inverse: Any,
     change: Any,
     total: Any,
+    factors: Any,
     share: Any,
     scale: Any,
     tiny: Any,
     low: Any,
     high: Any,
 ) -> Any:
-    mass = low - low
     for at in range(len(own)):
         factor = min(max((scale * np.sqrt(memory[at]) + tiny) * inverse[at], low), high)
         change[at] += share * factor * own[at]
         total[at] += share * factor
-        mass += factor
-    return mass
+        factors[at] = factor
+    return _sum(factors)
+
+
+# A loop that also stores is vectorised or not by where its arrays lie, and would round accordingly.
+@numba.njit(cache=True, fastmath={"reassoc"})
+def _sum(values: Any) -> Any:
+    total = values.dtype.type(0)
+    for at in range(len(values)):
+        total += values[at]
+    return total
