@@ -71,6 +71,13 @@ def test_runs_are_compared_under_the_settings_that_tell_them_apart():
         cutlayer.report("a", "b", out="comparison")
 
 
+def test_a_defence_that_is_off_is_not_named_and_a_lone_point_is_not_a_curve():
+    settings = {"sweep": {"method.name": ["fedavg", "sfl-v1"], "link.update_clip": [0, 2]}}
+    groups = group(read_records(train(SMALL | settings | {"train.eval_every": 0}).folder))
+    assert [one.label for one in groups[:2]] == ["fedavg", "fedavg, update_clip 2.0"]
+    assert [plot.name for plot in plots(groups)] == FIGURES[2:]
+
+
 def test_many_clients_and_classes_are_drawn_too():
     settings = SMALL | {"data.clients": 250, "train.clients_per_round": 2, "train.rounds": 1}
     result = train(settings, data=rows(1000, classes=30))

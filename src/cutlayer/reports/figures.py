@@ -28,7 +28,7 @@ def plots(groups: Sequence[Group]) -> Iterator[Plot]:
     band = " Lines are means over seeds, and bands span the lowest to the highest." * seeds
     score = "test_accuracy" if _has(groups, "test_accuracy") else "test_loss"
     for key in ("test_accuracy", "test_loss", "train_loss"):
-        if _has(groups, key):
+        if _has(groups, key, points=2):  # a lone point is in the table already
             what = "each round's batches" if key == "train_loss" else "the test rows"
             axes = _curves(groups, "round", key)
             yield Plot(key, _NAMES[key], f"On {what}.{band}", axes)
@@ -61,8 +61,8 @@ def plots(groups: Sequence[Group]) -> Iterator[Plot]:
 _NAMES = {"test_accuracy": "Test accuracy", "test_loss": "Test loss", "train_loss": "Training loss"}
 
 
-def _has(groups: Sequence[Group], key: str) -> bool:
-    return any(np.isfinite(group.curve(key)).any() for group in groups)
+def _has(groups: Sequence[Group], key: str, points: int = 1) -> bool:
+    return any(np.isfinite(group.curve(key)).any(axis=0).sum() >= points for group in groups)
 
 
 def _curves(groups: Sequence[Group], across: str, key: str) -> Axes:
@@ -171,8 +171,9 @@ def _dots(
 
 def _name_ticks(axes: Axes, title: str, names: Sequence[Any]) -> None:
     stride = 1 if len(names) <= _MOST_TICKS else -(-len(names) // 10)
-    labels = [shortened(name, 16) for name in names[::stride]]
-    slant: Any = {"rotation": 45, "ha": "right"} if len("  ".join(labels)) > 72 else {}
+    labels = [shortened(name, 22) for name in names[::stride]]
+    is_crowded = len(labels) * (max(map(len, labels), default=0) + 1) > 56
+    slant: Any = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
     axes.set_xticks(range(0, len(names), stride), labels, **slant)
     axes.set_xlim(-0.6, len(names) - 0.4)
     axes.set_xlabel(title)

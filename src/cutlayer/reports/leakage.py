@@ -11,6 +11,7 @@ from cutlayer.audit.evidence import read_evidence
 from cutlayer.reports.records import Group, Record
 from cutlayer.reports.style import Plot, add_legend, looks, new_axes, shortened
 
+Shown = tuple[dict[str, Any], Any, Any, Any]  # an attack's entry, truth, finding and blind guess
 _SCORES = {
     "psnr": ("PSNR", "{:.1f} dB"),
     "recovered": ("Cells recovered", "{:.0%}"),
@@ -80,12 +81,20 @@ def leakage_plots(groups: Sequence[Group]) -> Iterator[Plot]:
             "Up and to the left is better, and 0 is the blind guess."
         )
         yield Plot("leakage", "Accuracy against leakage", caption, axes)
-    for number, (group, (record, *_)) in enumerate(found[:_MOST_GALLERIES], start=1):
-        shown = _shown(record)[:_MOST_STRIPS]
-        if shown and not isinstance(shown[0][1], list):
-            caption = f"The first rows attacked ({group.label}, seed {record.settings['seed']})."
-            name = "reconstructions" if number == 1 else f"reconstructions{number}"
-            yield Plot(name, "Originals and reconstructions", caption, _gallery(shown))
+    for number, (label, shown) in enumerate(_albums(found).items(), start=1):
+        name = "reconstructions" if number == 1 else f"reconstructions{number}"
+        caption = f"The first rows attacked{label}, under the first seed."
+        yield Plot(name, "Originals and reconstructions", caption, _gallery(shown[:_MOST_STRIPS]))
+
+
+def _albums(found: Sequence[tuple[Group, list[Record]]]) -> dict[str, list[Shown]]:
+    """One for each group's images, or one for all if attack and defence tell them apart."""
+    every = {f" in {group.label}": _shown(first) for group, (first, *_) in found[:_MOST_GALLERIES]}
+    albums = {key: own for key, own in every.items() if own and not isinstance(own[0][1], list)}
+    joined = [one for own in albums.values() for one in own]
+    names = {(_title(entry), entry["defence"]) for entry, *_ in joined}
+    same_data = all(np.array_equal(blind, joined[0][3]) for *_, blind in joined)
+    return {"": joined} if same_data and 0 < len(names) == len(joined) <= _MOST_STRIPS else albums
 
 
 def _title(entry: dict[str, Any]) -> str:
@@ -97,7 +106,7 @@ def _mean(entries: Sequence[dict[str, Any]], key: str) -> float:
     return float(np.mean([entry[key] for entry in entries]))
 
 
-def _shown(record: Record) -> list[tuple[dict[str, Any], Any, Any, Any]]:
+def _shown(record: Record) -> list[Shown]:
     evidence = read_evidence(record.folder)
     return [
         (entry, *(evidence[f"{index}/{name}"] for name in ("truth", "found", "blind")))
@@ -106,17 +115,17 @@ def _shown(record: Record) -> list[tuple[dict[str, Any], Any, Any, Any]]:
     ]
 
 
-def _gallery(shown: Sequence[tuple[dict[str, Any], Any, Any, Any]]) -> Axes:
+def _gallery(shown: Sequence[Shown]) -> Axes:
     strips, last = [], None
     for entry, truth, found, _ in shown:
         if last is None or not np.array_equal(truth, last):
             strips.append(("original", truth))
-        defence = f"\n{entry['defence']}" * ("attacker" in entry)
+        defence = f"\n{shortened(entry['defence'], 32)}" * (entry["defence"] != "none")
         strips.append((f"{shortened(_title(entry), 26)}{defence}\n{entry['psnr']:.1f} dB", found))
         last = truth
     strips.append((f"blind guess\n{shown[0][0]['blind_psnr']:.1f} dB", shown[0][3]))
-    figure = Figure(figsize=(4.6, 0.45 * len(strips) + 0.1), layout="constrained")
-    axes, columns = figure.add_subplot(), max(len(images) for _, images in strips)
+    figure = Figure(figsize=(4.6, 0.38 * len(strips)))
+    axes, columns = figure.add_axes((0.35, 0, 0.65, 1)), max(len(images) for _, images in strips)
     for line, (_, images) in enumerate(strips):
         for column, image in enumerate(images):
             pixels = image.transpose(1, 2, 0) if len(image) == 3 else image.mean(axis=0)
@@ -124,7 +133,7 @@ def _gallery(shown: Sequence[tuple[dict[str, Any], Any, Any, Any]]) -> Axes:
             axes.imshow(
                 pixels.clip(0, 1), "gray", vmin=0, vmax=1, extent=place, interpolation="none"
             )
-    axes.set_yticks(range(len(strips)), [title for title, _ in strips], fontsize=7)
+    axes.set_yticks(range(len(strips)), [title for title, _ in strips], fontsize=6.5)
     axes.set(xlim=(0, columns), ylim=(len(strips) - 0.5, -0.5), xticks=[], frame_on=False)
     axes.tick_params(length=0)
     axes.grid(False)

@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from cutlayer.experiment import AT_SITES, DEFAULTS
 from cutlayer.reports.advice import advice_plot, advice_table
 from cutlayer.reports.figures import MOST_GROUPS, plots
 from cutlayer.reports.leakage import WARNINGS, audited, rebuilt_rows
@@ -43,6 +44,7 @@ def write_report(
         figures=_saved(lambda: plots(groups), folder, formats),
         settings=settings,
         varying=varying,
+        usual=[key for key, values in settings.items() if values == [str(DEFAULTS.get(key))]],
         summaries=[record.summary for record in records if record.summary],
     )
 
@@ -66,7 +68,8 @@ def write_advice_report(summary: Mapping[str, Any], folder: Path, formats: Seque
 
 
 def _write_page(folder: Path, **content: Any) -> Path:
-    absent = dict.fromkeys(("lead", "warnings", "several_seeds", "varying", "summaries"), ())
+    optional = ("lead", "warnings", "several_seeds", "varying", "usual", "summaries")
+    absent = dict.fromkeys(optional, ())
     page = _TEMPLATES.get_template("page.html").render(absent | content)
     storage.write_text(folder / "report.html", page)
     return folder / "report.html"
@@ -95,7 +98,7 @@ def _title(settings: dict[str, list[str]]) -> str:
         ", ".join(Path(value).name for value in settings[key])
         for key in ("method.name", "model.name", "data.source")
     )
-    return f"{methods}: {models} on {sources}"
+    return f"{methods}: {models} on {sources}".replace(f"on {AT_SITES}", "at real sites")
 
 
 def _notes(records: Sequence[Record], sweep: Mapping[str, Any], groups: int) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cutlayer.errors import InputError
-from cutlayer.experiment import label, read_toml
+from cutlayer.experiment import DEFAULTS, label, read_toml
 from cutlayer.experiment.grid import flatten
 from cutlayer.stability import pooled
 from cutlayer.sweep import SweepFolder
@@ -112,6 +112,10 @@ def varying_keys(records: Sequence[Record]) -> list[str]:
     return [key for key in keys if len({repr(r.settings.get(key)) for r in records}) > 1]
 
 
+def _is_switched_off(key: str, value: Any) -> bool:
+    return key.startswith(("link.", "method.weighting")) and value == DEFAULTS[key]
+
+
 def group(records: Sequence[Record]) -> list[Group]:
     keys = [key for key in varying_keys(records) if key != "seed"]
 
@@ -126,5 +130,6 @@ def group(records: Sequence[Record]) -> list[Group]:
     groups: dict[str, list[Record]] = {}
     for record in records:
         values = {key: record.settings[key] for key in keys if key in record.settings}
-        groups.setdefault(label(values) or record.settings["method.name"], []).append(record)
+        in_force = {k: v for k, v in values.items() if not _is_switched_off(k, v)} or values
+        groups.setdefault(label(in_force) or record.settings["method.name"], []).append(record)
     return [Group(name, members) for name, members in groups.items()]
