@@ -64,6 +64,20 @@ def test_the_command_ranks_all_at_equal_time_for_a_quarter_of_the_steps():
     assert run["test_accuracy"] > 0.75
 
 
+def test_stability_is_estimated_though_few_rows_are_drawn():
+    """One round of one step draws a ninth of the rows."""
+    settings = {"train.rounds": 6, "train.local_steps": 1, "data.validation": 0.15}
+    lists = {"method.name": ["fedavg"], "train.local_steps": [1]}
+    (best,) = advise(settings | {"sweep": FEW["sweep"] | lists})["candidates"]
+    shorter = best["settings"] | {"train.rounds": 1, "data.validation": 0.15}
+    every = cutlayer.measure_stability(
+        "case.toml", twins=240, overrides=shorter, report=False, progress=False
+    ).summary
+    assert sum(twin["distance"] > 0 for twin in every["twins"]) < 40
+    assert best["twins"] == 4 and best["interval"][0] > 0
+    assert 1 / 3 < best["stability"] / every["stability"] < 3
+
+
 @pytest.mark.parametrize("kept_as", ["holdout", "test"])
 def test_the_test_rows_play_no_part(kept_as):
     x, y = (values.numpy() for values in rows(400))

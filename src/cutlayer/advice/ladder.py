@@ -15,7 +15,7 @@ from cutlayer.sweep.scores import Score
 from cutlayer.training import Observer
 
 _OF_A_SWEEP = 0.24
-_FIRST_PART, _SECOND_PART, _TWINS_PART = 1 / 8, 1 / 3, 1 / 4  # of the time
+_FIRST_PART, _SECOND_PART, _TWINS_PART = 1 / 8, 1 / 3, 1 / 6  # of the time
 _FIRST_SHARE, _SECOND_SHARE, _FINAL_SHARE = 0.35, 0.4, 0.75  # of what is left to spend
 _FINALISTS, _FOLDS, _TWINS, _WITH_TWINS = (3, 6), (1, 5), (4, 32), 3
 _FULL_RUNS_NEEDED = 8  # or else all the stages are shortened
@@ -115,6 +115,9 @@ class Ladder:
     def _final(self) -> None:
         ranked = [standing.candidate for standing in self._ranked() if standing.finished]
         steps, seconds = self._allowance(_FINAL_SHARE)
+        dearest = sorted(one.steps(self.scale * _TWINS_PART) for one in ranked[: _FINALISTS[1]])
+        for_twins = sum(dearest[-_WITH_TWINS:]) * (_TWINS[0] + 2)
+        steps = min(steps, _OF_A_SWEEP * self.sweep_steps - for_twins)
 
         def times_affordable(group: Sequence[Candidate]) -> float:
             costs = [(one.steps(self.scale), self._pilots.pace(one)) for one in group]

@@ -1,6 +1,7 @@
 """Short runs in memory. Each is written down, and never run twice."""
 
 import hashlib
+import itertools
 import statistics
 import tempfile
 import time
@@ -20,7 +21,7 @@ from cutlayer.experiment import DEFAULTS
 from cutlayer.stability.distances import measure_distances, require_room_for
 from cutlayer.stability.gap import held_out_gap
 from cutlayer.stability.statistics import is_unclear, mean_interval
-from cutlayer.stability.twins import draw_twins
+from cutlayer.stability.twins import draw_twins, first_rounds
 from cutlayer.sweep.scores import Score
 from cutlayer.training import Observer
 from cutlayer.training.checkpoint import Identity
@@ -29,7 +30,7 @@ from cutlayer.training.loop import first_progress, naming_round, next_round
 from cutlayer.training.setup import Setup
 
 Pilot = dict[str, Any]
-_POINTS, _RESAMPLES = 8, 100
+_POINTS, _RESAMPLES, _SURVEYED = 8, 100, 2000
 _FILES = ("data.source", "data.test")
 
 
@@ -118,11 +119,14 @@ class Pilots:
 
 
 def _twins(setup: Setup, count: int) -> tuple[float, Pilot]:
-    """They count in full, with the run and its control, though each joins only when it differs."""
-    twins, rounds = (
-        draw_twins(setup.job.federation, setup.experiment.seed, count),
-        setup.experiment.train.rounds,
-    )
+    """They count in full, with the run and its control, though each joins only when it differs.
+
+    A twin whose row is never drawn is at distance 0, so the few that train are taken from the rest.
+    """
+    rounds = setup.experiment.train.rounds
+    surveyed = draw_twins(setup.job.federation, setup.experiment.seed, _SURVEYED)
+    is_drawn = first_rounds(setup, surveyed) < rounds
+    twins = list(itertools.compress(surveyed, is_drawn))[:count] or surveyed[:count]
     try:
         require_room_for(setup, count)
         with tempfile.TemporaryDirectory() as scratch:
@@ -130,6 +134,6 @@ def _twins(setup: Setup, count: int) -> tuple[float, Pilot]:
     except (DivergenceError, InputError):
         return rounds * (count + 2), {"stability": None}
     floor, *squares = found.squares[:, -1].sum(axis=1)
-    mean, *interval = mean_interval([squares])
-    unclear = is_unclear(mean, floor**0.5)
+    mean, *interval = mean_interval([np.multiply(squares, is_drawn.mean())])
+    unclear = is_unclear(float(np.mean(squares)), floor**0.5)
     return rounds * (count + 2), {"stability": mean, "interval": interval, "unclear": unclear}

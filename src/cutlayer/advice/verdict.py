@@ -68,7 +68,7 @@ def duration(seconds: float) -> str:
     >>> duration(45.2), duration(5400)
     ('45.2 s', '90 min')
     """
-    unit, size = ("h", 3600) if seconds > 7200 else ("min", 60) if seconds > 180 else ("s", 1)
+    unit, size = ("h", 3600) if seconds > 7200 else ("min", 60) if seconds > 600 else ("s", 1)
     return f"{float(f'{seconds / size:.3g}'):,g} {unit}"
 
 
