@@ -1,6 +1,9 @@
 """`advise` against training every one of its candidates in full. It resumes if stopped."""
 
 import argparse
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +35,24 @@ def train_all(
     return list(found.summary["cells"])
 
 
+@contextmanager
+def timed(record: Path) -> Iterator[None]:
+    """Writes down the CPU seconds, with the workers'. They mean little if the work was resumed."""
+    before = sum(os.times()[:4])
+    yield
+    if not record.exists():
+        record.write_text(str(sum(os.times()[:4]) - before))
+
+
 def judge(name: str, changes: dict[str, Any], out: Path) -> dict[str, str]:
     file, limits = _EXAMPLES / _CASES[name][0], _CASES[name][1]
     place = {"overrides": changes, "out": out / "advice", "resume": True}
-    advice = cutlayer.advise(file, budget=1e6, **place, **limits).summary
+    with timed(advice_time := out / "advice.seconds"):
+        advice = cutlayer.advise(file, budget=1e6, report=False, **place, **limits).summary
     score, candidates = SCORES[advice["score"]], [c["settings"] for c in advice["candidates"]]
     ordered = sorted(candidates, key=lambda settings: sorted(map(str, settings.items())))
-    cells = train_all(file, changes, ordered, out / "sweep")
+    with timed(sweep_time := out / "sweep.seconds"):
+        cells = train_all(file, changes, ordered, out / "sweep")
     scores = [cell[score.test_key] or 0 for cell in cells]
     advised, best = ordered.index(candidates[0]), scores.index(max(scores))
 
@@ -50,7 +64,7 @@ def judge(name: str, changes: dict[str, Any], out: Path) -> dict[str, str]:
         gain = paired(*(dict(enumerate(own)) for own in (values[0::2], values[1::2])))
         points = (100 * gain[key] for key in ("difference", "low", "high"))
         again = "{:+.2f} ({:+.2f} to {:+.2f})".format(*points)
-    seconds = advice["seconds"] / sum(cell["seconds"] or 0 for cell in cells)
+    ours, theirs = (float(record.read_text()) for record in (advice_time, sweep_time))
     return {
         "": name,
         "Candidates": str(len(cells)),
@@ -60,7 +74,7 @@ def judge(name: str, changes: dict[str, Any], out: Path) -> dict[str, str]:
         "Rank": str(1 + sum(value > scores[advised] for value in scores)),
         "Points ahead on five new seeds": again,
         "Steps, of the sweep's": f"{advice['steps'] / advice['sweep_steps']:.0%}",
-        "Time, of the sweep's": f"{seconds:.0%}",
+        "CPU time, of the sweep's": f"{ours / theirs:.0%} ({ours:.0f} s of {theirs:.0f})",
     }
 
 

@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 
 import cutlayer
-from tests.helpers import partition_of, rows
+from cutlayer.advice.ground import thinned
+from cutlayer.training.evaluation import ask_clients
+from cutlayer.training.loop import first_progress
+from tests.helpers import partition_of, rows, setup_of
 from tests.manual.pages import typed
 
 FILE = """
@@ -76,6 +79,14 @@ def test_stability_is_estimated_though_few_rows_are_drawn():
     assert sum(twin["distance"] > 0 for twin in every["twins"]) < 40
     assert best["twins"] == 4 and best["interval"][0] > 0
     assert 1 / 3 < best["stability"] / every["stability"] < 3
+
+
+def test_a_sample_scores_every_nth_row_of_each_client():
+    setup = setup_of({"data.holdout": 0.25, "data.clients": 4}, data=rows(400))
+    for role, stride in ("train", 6), ("holdout", 2):
+        every, some = (ask_clients(s, role, first_progress(s)) for s in (setup, thinned(setup, 50)))
+        for client, scores in every.items():
+            assert some[client].losses == pytest.approx(scores.losses[::stride])
 
 
 @pytest.mark.parametrize("kept_as", ["holdout", "test"])

@@ -9,6 +9,7 @@ import numpy as np
 
 from cutlayer.data import Client
 from cutlayer.engines import Choice, Job, choose_engine
+from cutlayer.engines.eager import EagerEngine
 from cutlayer.errors import InputError
 from cutlayer.experiment import Experiment
 from cutlayer.methods import Placement
@@ -55,3 +56,18 @@ class Ground:
 
     def _engine(self, fold: int, place: tuple[str | None, str | None] | None, name: str) -> Choice:
         return choose_engine(name, self._cut(fold, place), self.experiment.link)
+
+
+def thinned(setup: Setup, most_rows: int) -> Setup:
+    """For scoring alone: about so many training and validation rows, evenly from each client."""
+    clients = setup.job.federation.clients
+    train, holdout = (
+        -(-sum(len(getattr(own, role)) for own in clients.values()) // most_rows)
+        for role in ("train", "holdout")
+    )
+    fewer = {
+        name: replace(own, train=own.train[::train], holdout=own.holdout[::holdout])
+        for name, own in clients.items()
+    }
+    job = replace(setup.job, federation=replace(setup.job.federation, clients=fewer))
+    return replace(setup, job=job, context=replace(setup.context, engine=EagerEngine(job)))

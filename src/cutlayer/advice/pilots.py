@@ -14,7 +14,7 @@ import numpy as np
 from cutlayer import draws
 from cutlayer.advice.candidates import Candidate
 from cutlayer.advice.folder import AdviceFolder
-from cutlayer.advice.ground import Ground
+from cutlayer.advice.ground import Ground, thinned
 from cutlayer.engines import Scores
 from cutlayer.errors import DivergenceError, InputError
 from cutlayer.experiment import DEFAULTS
@@ -24,13 +24,14 @@ from cutlayer.stability.statistics import is_unclear, mean_interval
 from cutlayer.stability.twins import draw_twins, first_rounds
 from cutlayer.sweep.scores import Score
 from cutlayer.training import Observer
-from cutlayer.training.checkpoint import Identity
-from cutlayer.training.evaluation import measured
+from cutlayer.training.checkpoint import Identity, Progress
+from cutlayer.training.evaluation import measured, score_test_rows
 from cutlayer.training.loop import first_progress, naming_round, next_round
 from cutlayer.training.setup import Setup
 
 Pilot = dict[str, Any]
 _POINTS, _RESAMPLES, _SURVEYED = 8, 100, 2000
+_FEW_ROWS, _MANY_ROWS = 2000, 12_000  # to score, which could take longer than a short pilot's steps
 _FILES = ("data.source", "data.test")
 
 
@@ -57,7 +58,8 @@ class Pilots:
         """Its `score` is None if it diverged. In full, it also has its curve, gap and resamples."""
         settings = candidate.settings(part)
         settings["train.eval_every"] = -(-settings["train.rounds"] // _POINTS) if in_full else 0
-        return self._pilot(candidate, settings, fold, "", lambda s: self._trained(s, in_full))
+        rows = _MANY_ROWS if in_full else _FEW_ROWS * (1 + fold)
+        return self._pilot(candidate, settings, fold, "", lambda s: self._trained(s, in_full, rows))
 
     def twins(self, candidate: Candidate, part: float, count: int) -> Pilot:
         return self._pilot(
@@ -90,19 +92,25 @@ class Pilots:
         self.used.append(self._known[key])
         return self._known[key]
 
-    def _trained(self, setup: Setup, in_full: bool) -> tuple[float, Pilot]:
-        progress, curve = first_progress(setup), []
+    def _trained(self, setup: Setup, in_full: bool, most_rows: int) -> tuple[float, Pilot]:
+        train, progress, curve = setup.experiment.train, first_progress(setup), []
+        # A rare class would be lost from a sample, and the other scores turn on it.
+        may_sample = self._score.name in ("accuracy", "loss")
+        on_the_way, at_the_end = (
+            thinned(setup, most) if may_sample else setup for most in (_FEW_ROWS, most_rows)
+        )
         try:
-            while progress.rounds < setup.experiment.train.rounds:
-                with naming_round(progress.rounds + 1):
-                    progress, _ = next_round(setup, progress)
-                if progress.test_scores is not None:
-                    curve.append([progress.rounds, self._measured(progress.test_scores)])
+            for number in range(1, train.rounds + 1):
+                with naming_round(number):
+                    progress, _ = next_round(setup, progress, scored=False)
+                    if number in range(0, train.rounds, train.eval_every or train.rounds):
+                        curve.append([number, self._measured(_scores(on_the_way, progress))])
+            with naming_round(train.rounds):
+                scores = _scores(at_the_end, progress)
         except DivergenceError:
             setup.context.engine.take_tally()
-            return progress.rounds + 1, {"score": None}
-        scores = progress.test_scores
-        assert scores is not None
+            return min(progress.rounds + 1, train.rounds), {"score": None}
+        curve.append([train.rounds, self._measured(scores)])
         found = {"score": curve[-1][1], "loss": measured("loss", scores, self._classes)}
         if found["score"] is None:
             raise InputError("The validation rows hold only one class. Raise data.validation.")
@@ -111,11 +119,18 @@ class Pilots:
             drawn = (draws.uniform(("resample", n), len(scores)) for n in range(_RESAMPLES))
             again = [self._measured(scores[(own * len(scores)).astype(np.int64)]) for own in drawn]
             resampled = [found["score"] if value is None else value for value in again]
-            found |= {"curve": curve, "resampled": resampled} | held_out_gap(setup, progress)
+            found |= {"curve": curve, "resampled": resampled} | held_out_gap(at_the_end, progress)
         return progress.rounds, found
 
     def _measured(self, scores: Scores) -> Any:
         return measured(self._score.name, scores, self._classes)
+
+
+def _scores(setup: Setup, progress: Progress) -> Scores:
+    scores = score_test_rows(setup, progress)
+    if not np.isfinite(scores.losses).all():
+        raise DivergenceError("The validation loss is not finite.")
+    return scores
 
 
 def _twins(setup: Setup, count: int) -> tuple[float, Pilot]:

@@ -23,7 +23,9 @@ def first_progress(setup: Setup) -> Progress:
     return Progress(0, setup.method.start(model, setup.context), {})
 
 
-def next_round(setup: Setup, progress: Progress) -> tuple[Progress, dict[str, Any]]:
+def next_round(
+    setup: Setup, progress: Progress, scored: bool = True
+) -> tuple[Progress, dict[str, Any]]:
     """The run one round on, and that round's metrics. `progress` is left as it was."""
     train, number = setup.experiment.train, progress.rounds + 1
     began = time.perf_counter()
@@ -49,7 +51,7 @@ def next_round(setup: Setup, progress: Progress) -> tuple[Progress, dict[str, An
     if weights := adaptive_weights(state, clients):
         metrics["weights"] = weights
     after = Progress(number, state, updated_average(train, progress.average, state.model, number))
-    if number == train.rounds or (train.eval_every and number % train.eval_every == 0):
+    if scored and (number == train.rounds or (train.eval_every and not number % train.eval_every)):
         scores = score_test_rows(setup, after)
         _require_finite(setup, number, "test loss", [scores.losses.sum()])
         metrics |= loss_and_accuracy(scores, len(setup.job.federation.classes), "test_")
