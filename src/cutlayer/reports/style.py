@@ -73,9 +73,10 @@ def looks() -> Iterator[tuple[str, str, str]]:
 
 def add_legend(axes: Axes, handles: Sequence[Any], labels: Sequence[str]) -> None:
     """Above the plot, where it hides nothing. The figure grows to make room."""
-    if len(labels) < 2:  # a lone mark tells nothing, and would pass for a point
-        return
     labels = [shortened(label, 60) for label in labels]
+    if len(labels) < 2:  # a lone mark would pass for a point
+        axes.set_title("".join(labels), fontsize=8)
+        return
     columns = max(1, min(len(labels), 72 // (max(map(len, labels)) + 7)))
     figure = axes.get_figure(root=True)
     assert figure
