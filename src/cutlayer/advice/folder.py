@@ -1,7 +1,6 @@
 """The files of an advice's folder."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,18 +26,13 @@ class AdviceFolder:
             )
 
     def read_pilots(self) -> dict[str, dict[str, Any]]:
-        """By their keys. A line that a kill cut short is skipped."""
+        """By their keys."""
         found = {}
-        with suppress(FileNotFoundError), self.pilots.open(encoding="utf-8") as file:
-            for line in file:
-                with suppress(ValueError):
-                    pilot = json.loads(line)
-                    storage.require_known_format(pilot["format"], self.pilots)
-                    found[pilot["key"]] = pilot
+        for pilot in storage.whole_lines(self.pilots) if self.pilots.exists() else ():
+            storage.require_known_format(pilot["format"], self.pilots)
+            found[pilot["key"]] = pilot
         return found
 
     def add_pilot(self, pilot: dict[str, Any]) -> None:
-        with self.pilots.open("a+b") as file:
-            file.seek(max(0, file.tell() - 1))
-            gap = b"" if file.read() in (b"", b"\n") else b"\n"
-            file.write(gap + json.dumps({"format": storage.FORMAT} | pilot).encode() + b"\n")
+        with storage.appending(self.pilots) as file:
+            file.write(json.dumps({"format": storage.FORMAT} | pilot) + "\n")

@@ -143,7 +143,7 @@ class Ladder:
         count = _TWINS[0] if self.was_hurried else _within(affordable, _TWINS)
         for standing in leaders:
             found = self._pilots.twins(standing.candidate, part, count)
-            standing.twins = found | {"twins": count, "part": part}
+            standing.twins = found | {"twins": count}
             self._tell()
 
     def _allowance(self, share: float) -> Iterator[float]:

@@ -1,6 +1,6 @@
 """A method, a cut and an amount of local work, priced. Those that break a limit are ruled out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,13 +8,13 @@ from cutlayer.advice.ground import Ground
 from cutlayer.advice.limits import Limits
 from cutlayer.costs import RoundCost, cut_costs, round_cost
 from cutlayer.errors import InputError
-from cutlayer.experiment import label
 from cutlayer.memory import in_units
 from cutlayer.methods import Method, Placement
 from cutlayer.methods.registry import method_named
 from cutlayer.models import Network
 from cutlayer.models.cutting import divisions, offered_cuts
 from cutlayer.models.division import is_layer
+from cutlayer.sweep import comparison
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,6 @@ def _latest_tail(network: Network) -> str:
     raise InputError("The model has too few layers for the labels to stay on the client.")
 
 
-def name_of(settings: dict[str, Any]) -> str:
+def name_of(settings: Mapping[str, Any]) -> str:
     """Of the method, with its weighting if that is not the usual one."""
-    keys = ["method.name", *["method.weighting"] * (settings["method.weighting"] != "size")]
-    return label({key: settings[key] for key in keys})
+    return comparison.contender(settings, ["method.name", "method.weighting"])

@@ -57,7 +57,7 @@ def in_words(settings: Mapping[str, Any]) -> str:
     work = "step" if "train.local_steps" in settings else "epoch"
     count = settings[f"train.local_{work}s"]
     return (
-        f"{name_of(dict(settings))}{place}, {count} local {work}{'s' * (count > 1)}, "
+        f"{name_of(settings)}{place}, {count} local {work}{'s' * (count > 1)}, "
         f"{settings['train.schedule']} lr {settings['train.lr']:g}"
     )
 

@@ -20,6 +20,7 @@ from cutlayer.experiment import IN_MEMORY, load_grid
 from cutlayer.experiment.files import anchor_paths
 from cutlayer.experiment.grid import flatten
 from cutlayer.training import Inputs, RunFolder
+from cutlayer.user_code import file_in
 
 Names = str | Sequence[str]
 """A list, or one text with commas between the names."""
@@ -149,7 +150,6 @@ def _function(model: Location | None) -> str | None:
     if model is None:
         return None
     name = f"{model}:build" if str(model).endswith(".py") else str(model)
-    file, _, function = name.rpartition(":")
-    if not file.endswith(".py"):
+    if not (file := file_in(name)):
         raise InputError(f'--model: should be "file.py" or "file.py:build", and is {name!r}.')
-    return f"{Path(file).expanduser().absolute()}:{function}"
+    return f"{file.expanduser().absolute()}:{name.rpartition(':')[2]}"

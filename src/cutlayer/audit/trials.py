@@ -26,7 +26,7 @@ from cutlayer.audit.scaling import scaled_views
 from cutlayer.engines import Job, Scores
 from cutlayer.engines.heads import find_head
 from cutlayer.errors import InputError
-from cutlayer.models import Part, Weights, split, tensors_in
+from cutlayer.models import Part, Weights, first_twin, split, tensors_in
 from cutlayer.models.cutting import offered_cuts
 from cutlayer.plan import Visit
 from cutlayer.training import Observer
@@ -88,7 +88,7 @@ class Trials:
         job, at = self.setup.job, self._weights("start")
         assert job.split and job.split.tail
         victims, classes = self._victims(job, at, _LABELS_TRIED, True), len(job.federation.classes)
-        guess = partial(cut.labels, job.split.tail, _first(at.state.model), job.loss)
+        guess = partial(cut.labels, job.split.tail, first_twin(at.state.model), job.loss)
         messages = (
             (v.transcript["outputs"][0], v.transcript["tail gradients"][0]) for v in victims
         )
@@ -134,7 +134,7 @@ class Trials:
 
     def _model(self, part: Part, at: Progress) -> Model:
         made_up = self.judge.form.first_guess(3)
-        return Model(part, {n: t.clone() for n, t in _first(at.state.model).items()}, [made_up])
+        return Model(part, {n: t.clone() for n, t in first_twin(at.state.model).items()}, [made_up])
 
     def _change(self, victim: Victim, at: Progress) -> Weights:
         (sent,), names = victim.transcript["update"], self.setup.job.network.inventory.trainable
@@ -193,10 +193,6 @@ def _stacked(changes: Sequence[Weights], victims: Sequence[Victim]) -> Weights:
     lengths = [sum(victim.visit.rates) for victim in victims]
     pairs = [(own, lengths[0] / length) for own, length in zip(changes, lengths, strict=True)]
     return {name: torch.cat([own[name] * pace for own, pace in pairs]) for name in changes[0]}
-
-
-def _first(model: Weights) -> Weights:
-    return {name: tensor[0] for name, tensor in model.items()}
 
 
 def _name(at: Progress) -> str:

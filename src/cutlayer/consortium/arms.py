@@ -10,7 +10,7 @@ from cutlayer.data import Rows
 from cutlayer.data.targets import probabilities
 from cutlayer.draws import Indices
 from cutlayer.engines import inference
-from cutlayer.models import Weights
+from cutlayer.models import Weights, first_twin
 from cutlayer.training.checkpoint import Progress
 from cutlayer.training.evaluation import own_model
 from cutlayer.training.loop import first_progress, run_rounds
@@ -35,7 +35,7 @@ class Trained:
         return self._predict(self.progress.output, test, np.arange(len(test)), part=1)
 
     def _predict(self, weights: Weights, rows: Rows, indices: Indices, part: int) -> Predicted:
-        job, model = self.setup.job, {name: tensor[0] for name, tensor in weights.items()}
+        job, model = self.setup.job, first_twin(weights)
         outputs = np.zeros((len(indices), job.federation.outputs))
         for batch, output, y in inference.outputs(job.network, model, rows, indices):
             outputs[batch] = output.reshape(len(y), -1).numpy(force=True)

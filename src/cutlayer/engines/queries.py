@@ -16,7 +16,7 @@ from cutlayer.engines.inference import outputs
 from cutlayer.engines.job import Job
 from cutlayer.engines.link import Link
 from cutlayer.engines.losses import are_tokens, row_losses
-from cutlayer.models import Weights
+from cutlayer.models import Weights, first_twin
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Scores:
 
 def score(job: Job, weights: Weights, rows: Rows, indices: Indices) -> Scores:
     """The first twin's scores, in evaluation mode."""
-    model = {name: tensor[0] for name, tensor in weights.items()}
+    model = first_twin(weights)
     kinds = float, np.int64, np.int64, float, np.int64
     scores = Scores(*(np.zeros(len(indices), kind) for kind in kinds))
     for batch, given, y in outputs(job.network, model, rows, indices):

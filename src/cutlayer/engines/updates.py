@@ -7,7 +7,7 @@ from cutlayer.engines.link import Link, Listener, copied
 from cutlayer.engines.optimizer import Learner
 from cutlayer.engines.tally import Tally
 from cutlayer.experiment import LinkSettings
-from cutlayer.models import Weights
+from cutlayer.models import Weights, as_one_twin
 from cutlayer.plan import Visit
 
 
@@ -51,4 +51,4 @@ class GuardedEngine:
                 weights |= self._link.defended_update(own, before, by_client[client].key)
                 if self._listener:
                     self._listener("update", copied(weights))
-                yield Trained([client], {name: tensor[None] for name, tensor in weights.items()})
+                yield Trained([client], as_one_twin(weights))

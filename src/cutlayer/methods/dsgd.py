@@ -10,7 +10,7 @@ from cutlayer.engines import Tally
 from cutlayer.engines.link import size_of
 from cutlayer.experiment import Experiment
 from cutlayer.methods.method import Context, State
-from cutlayer.models import Weights
+from cutlayer.models import Weights, first_twin
 from cutlayer.plan import Visit
 
 
@@ -35,7 +35,7 @@ def traffic(
     counted: Tally, state: State, visits: Sequence[Visit], context: Context
 ) -> tuple[int, int]:
     """Every model sent to a neighbour counts once, as going up."""
-    one = size_of({name: tensor[0] for name, tensor in state.model.items()})
+    one = size_of(first_twin(state.model))
     return len(context.sizes) * _neighbours(context) * one, 0
 
 

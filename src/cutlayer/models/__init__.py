@@ -1,7 +1,16 @@
 """The built-in models, the user's own, and cutting either into parts."""
 
 from cutlayer.models.cutting import Split, cut_points, split
-from cutlayer.models.graph import Holding, Noise, Part, Weights, tensors_in, twin_count
+from cutlayer.models.graph import (
+    Holding,
+    Noise,
+    Part,
+    Weights,
+    as_one_twin,
+    first_twin,
+    tensors_in,
+    twin_count,
+)
 from cutlayer.models.loading import build_module, load_weights, model_faults
 from cutlayer.models.network import Network, check_fit, study
 from cutlayer.models.pretrained import as_exported, text_inputs
@@ -16,10 +25,12 @@ __all__ = [
     "Split",
     "Weights",
     "as_exported",
+    "as_one_twin",
     "build_module",
     "check_fit",
     "copy_module",
     "cut_points",
+    "first_twin",
     "load_weights",
     "model_faults",
     "split",

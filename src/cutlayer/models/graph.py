@@ -55,6 +55,16 @@ class Part(Holding):
         return outputs
 
 
+def first_twin(weights: Weights) -> Weights:
+    """Without the leading axis."""
+    return {name: tensor[0] for name, tensor in weights.items()}
+
+
+def as_one_twin(weights: Weights) -> Weights:
+    """With a leading axis of length 1."""
+    return {name: tensor[None] for name, tensor in weights.items()}
+
+
 def twin_count(weights: Weights) -> int:
     """The length of the leading axis."""
     return len(next(iter(weights.values())))

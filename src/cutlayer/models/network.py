@@ -42,6 +42,11 @@ class Network:
         output: Tensor = self.evaluator(self._under_every_name(weights), x)
         return output
 
+    def frozen(self) -> Weights:
+        """The tensors that training leaves alone, under their `state_dict` names."""
+        own, changing = self.module.state_dict(), self.inventory.aliases
+        return {n: t for n, t in own.items() if isinstance(t, Tensor) and n not in changing}
+
     def state_dict(self, weights: Weights) -> Weights:
         """The whole model under the module's own names, frozen and tied tensors included."""
         trained = self._under_every_name(weights)

@@ -43,7 +43,6 @@ def advice_plot(summary: Mapping[str, Any]) -> Plot:
         }
         lines += axes.plot(seconds, [value * score.scale for value in values], **style)
     axes.set(xlabel="Estimated time (s)", ylabel=score.title, xlim=(0, None))
-    if finalists:
-        add_legend(axes, lines, [in_words(entry["settings"]) for entry in finalists])
+    add_legend(axes, lines, [in_words(entry["settings"]) for entry in finalists])
     caption = "On validation rows, as the mean over the folds. The test set played no part."
     return Plot("finalists", "The finalists over time", caption, axes)

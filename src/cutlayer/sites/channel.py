@@ -29,6 +29,7 @@ GRPC_OPTIONS = [
     ("grpc.http2.max_frame_size", 2 * FRAME_BYTES),
     ("grpc.enable_retries", 0),  # which would keep copies of what was sent
 ]
+UNASKED = "sent messages that were not asked for"
 _SECONDS_BETWEEN_BEATS = 0.25
 Expected = TypeVar("Expected", bound=Message)
 
@@ -68,7 +69,7 @@ class Channel:
                     raise (RefusalError if stop.final else LostError)(f"says: {stop.reason}")
                 if packet and packet.task >= self.task:
                     if self._in.qsize() >= self._most_waiting:
-                        raise RefusalError("sent messages that were not asked for")
+                        raise RefusalError(UNASKED)
                     self._in.put(packet)
         except LostError as error:
             self.end(error)

@@ -17,7 +17,7 @@ from cutlayer.sites.credentials import Credentials
 from cutlayer.sites.crossing import most_bytes
 from cutlayer.sites.engine import SitesEngine
 from cutlayer.sites.journal import Journal
-from cutlayer.sites.layout import frozen_tensors, layout_of, require_rows_stay
+from cutlayer.sites.layout import layout_of, require_rows_stay
 from cutlayer.sites.lobby import Lobby, Model
 from cutlayer.sites.settings import welcome_for
 from cutlayer.sites.wire import pack
@@ -25,7 +25,6 @@ from cutlayer.training import Extension, Inputs, Observer, RunFolder, checkpoint
 from cutlayer.training.checkpoint import Progress
 from cutlayer.training.jobs import job_on
 from cutlayer.training.loop import first_progress
-from cutlayer.training.machine import pick_device
 from cutlayer.training.setup import Setup, setup_for
 
 
@@ -70,7 +69,7 @@ class _Coordinator(Extension):
         self._agreement = (
             Agreement.read(folder.agreement) if self._is_resumed else self._lobby.gather()
         )
-        federation = self._agreement.stand_in(experiment).to(pick_device(experiment.train.device))
+        federation = self._agreement.stand_in(experiment)
         placement = METHODS[experiment.method.name].placement
         experiment, job = job_on(experiment, federation, inputs, placement)
         require_rows_stay(job)
@@ -97,7 +96,7 @@ class _Coordinator(Extension):
         for line in self._folder.read_metrics():
             if line["round"] <= done:
                 engine.trained_in |= dict.fromkeys(line["clients"], line["round"] - 1)
-        model = Model(layout_of(setup.job), pack(frozen_tensors(setup.job)), most_bytes(setup))
+        model = Model(layout_of(setup.job), pack(setup.job.network.frozen()), most_bytes(setup))
         self._lobby.admit(agreement, model)
         self._lobby.wait_for(self._without_model(), sites.patience)
 

@@ -13,9 +13,9 @@ from cutlayer.engines.exchange import ServerStep
 from cutlayer.engines.interface import starting_weights
 from cutlayer.engines.link import Link, copied, size_of
 from cutlayer.engines.party import Party
-from cutlayer.models import Weights
+from cutlayer.models import Weights, as_one_twin, first_twin
 from cutlayer.plan import Visit
-from cutlayer.sites.channel import Channel, SupersededError
+from cutlayer.sites.channel import UNASKED, Channel, SupersededError
 from cutlayer.sites.crossing import Crossings
 from cutlayer.sites.messages import (
     Collect,
@@ -49,7 +49,9 @@ class SitesEngine:
     def visit(
         self, visits: Sequence[Visit], start: Start, correction: Correction | None = None
     ) -> Iterator[Trained]:
-        starts = {visit.client: _only(starting_weights(start, visit.client)) for visit in visits}
+        starts = {
+            visit.client: first_twin(starting_weights(start, visit.client)) for visit in visits
+        }
         self._send_out(visits, starts, alike=not callable(start))
         servers: dict[str, Party] = {}
         if split := self._job.split:
@@ -71,10 +73,10 @@ class SitesEngine:
         reuse: int = 1,
     ) -> Iterator[Trained]:
         assert self._job.split
-        self._send_out(visits, {visit.client: _only(front) for visit in visits}, alike=True)
+        self._send_out(visits, {visit.client: first_twin(front) for visit in visits}, alike=True)
         back = Party(self._job.split.back, server.at(0), self._job.optimizer)
         _in_turn([self._serving(visit, back, server_pace, is_shared=True) for visit in visits])
-        yield from (self._trained(visit, _only(front), {}) for visit in visits)
+        yield from (self._trained(visit, first_twin(front), {}) for visit in visits)
 
     def query(
         self, question: str, clients: Sequence[str], weights: Weights, **details: Any
@@ -85,7 +87,7 @@ class SitesEngine:
         asked = self._ask_all(
             [name for name in clients if rows[name]],
             lambda trained_in: Score(trained_in=trained_in, role=role),
-            self._shared(_only(weights)),
+            self._shared(first_twin(weights)),
         )
         found = dict.fromkeys(clients, no_scores())
         like = as_counts(no_scores(), len(self._job.federation.classes))
@@ -104,12 +106,12 @@ class SitesEngine:
         like, found = {name: model[name][0] for name in self.kept_at_sites}, {}
         for name in self._ask_all(self.trained_in, lambda at: Collect(trained_in=at), {}):
             with suppress(SiteLostError), self._talking_to(name) as channel:
-                found[name] = {n: t[None] for n, t in channel.expect_tensors(Kept, like, 1).items()}
+                found[name] = as_one_twin(channel.expect_tensors(Kept, like, 1))
         return found
 
     def deliver(self, model: Weights, names: Collection[str]) -> Iterator[str]:
         """The names of those that now have it."""
-        for name in self._ask_all(names, lambda at: Finish(trained_in=at), _only(model)):
+        for name in self._ask_all(names, lambda at: Finish(trained_in=at), first_twin(model)):
             with suppress(SiteLostError), self._talking_to(name) as channel:
                 channel.expect_tensors(Received, {}, 10)
                 yield name
@@ -202,18 +204,12 @@ class SitesEngine:
         try:
             yield channel
         except (LostError, SupersededError) as error:
-            unasked = RefusalError("sent messages that were not asked for")
-            channel.end(error if isinstance(error, LostError) else unasked)
+            channel.end(error if isinstance(error, LostError) else RefusalError(UNASKED))
             raise SiteLostError(name) from error
 
 
 def _overflow() -> RefusalError:
     return RefusalError("sent values that overflow the server's half. Try a lower train.lr")
-
-
-def _only(weights: Weights) -> Weights:
-    """Without the twin axis."""
-    return {name: tensor[0] for name, tensor in weights.items()}
 
 
 def _in_turn(servings: list[Iterator[None]]) -> None:

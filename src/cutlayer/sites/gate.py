@@ -11,7 +11,7 @@ from cryptography import x509
 
 from cutlayer.errors import InputError
 from cutlayer.sites.addresses import Address
-from cutlayer.sites.channel import CALL, GRPC_OPTIONS, SERVICE, Channel, SupersededError
+from cutlayer.sites.channel import CALL, GRPC_OPTIONS, SERVICE, UNASKED, Channel, SupersededError
 from cutlayer.sites.credentials import Credentials, fingerprint_of, name_in
 from cutlayer.sites.journal import Journal
 from cutlayer.sites.messages import Stop
@@ -127,7 +127,7 @@ class Gate:
         try:
             self._greet(name, channel)
         except SupersededError:
-            channel.end(RefusalError("sent messages that were not asked for"))
+            channel.end(RefusalError(UNASKED))
         except LostError as error:
             channel.end(error)
 

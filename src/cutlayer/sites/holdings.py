@@ -1,7 +1,6 @@
 """A site's own rows: what it says of them, and how it reads them under the agreed terms."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -23,7 +22,7 @@ def header_of(data: DataSettings) -> Header:
     file = matches(data.source)[0]
     if file.is_dir() or file.suffix.lower() == ".npz" or is_corpus(file):
         return Header(columns=None)
-    grid = read_table(Path(file), data, named_in(data))
+    grid = read_table(file, data, named_in(data))
     return Header(columns=grid.cells.columns if grid.named else None)
 
 

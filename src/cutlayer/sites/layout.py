@@ -4,7 +4,6 @@ import hashlib
 
 from cutlayer.engines import Job
 from cutlayer.errors import InputError
-from cutlayer.models import Weights
 
 
 def require_rows_stay(job: Job) -> None:
@@ -13,12 +12,6 @@ def require_rows_stay(job: Job) -> None:
             f"model.cut: with the cut after {job.split.cut!r}, rows would reach the coordinator "
             "without passing through any layer. Cut later."
         )
-
-
-def frozen_tensors(job: Job) -> Weights:
-    changing = job.network.inventory.aliases
-    whole = job.network.state_dict(job.network.start())
-    return {name: tensor for name, tensor in whole.items() if name not in changing}
 
 
 def layout_of(job: Job) -> str:

@@ -12,7 +12,7 @@ from cutlayer.models import Weights, copy_module
 from cutlayer.sites.channel import Channel
 from cutlayer.sites.crossing import most_bytes
 from cutlayer.sites.holdings import header_of, offer_of, own_rows, under
-from cutlayer.sites.layout import frozen_tensors, layout_of, require_rows_stay
+from cutlayer.sites.layout import layout_of, require_rows_stay
 from cutlayer.sites.messages import Columns, Frozen, Hello, Message, Ready, Terms, Welcome
 from cutlayer.sites.settings import Wishes
 from cutlayer.sites.site_folder import SiteFolder
@@ -59,7 +59,7 @@ class Site:
             setup = self._set_up(alone, rows, experiment)
             channel.decoder.most_tensor_bytes = most_bytes(setup)
             send(Ready(layout=layout_of(setup.job)), {})
-            frozen = channel.expect_tensors(Frozen, frozen_tensors(setup.job))
+            frozen = channel.expect_tensors(Frozen, setup.job.network.frozen())
             setup = setup_for(setup.experiment, _with_frozen(setup, rows, frozen))
             Work(setup, channel, send, self.folder, self.observer).do()
 
@@ -73,7 +73,7 @@ class Site:
 
 def _with_frozen(setup: Setup, rows: Federation, frozen: Weights) -> Job:
     """A traced graph holds its frozen tensors, so other ones need a new trace."""
-    own = frozen_tensors(setup.job)
+    own = setup.job.network.frozen()
     if all(tensor.equal(own[name]) for name, tensor in frozen.items()):
         return setup.job
     module = copy_module(setup.job.network.module)

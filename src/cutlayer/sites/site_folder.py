@@ -36,11 +36,9 @@ class SiteFolder(RunFolder):
                 f"{self.path} already holds a model. If its run goes on for longer, add --resume. "
                 "Or choose another --out."
             )
-        with storage.owning(self.path), self.sent.open("a", encoding="utf-8") as self._log:
+        with storage.owning(self.path), storage.appending(self.sent) as self._log:
             if not self.marker.exists():
                 storage.write_json(self.marker, {"format": storage.FORMAT, "name": name})
-            if self.sent.stat().st_size and not self._ends_a_line():
-                self._log.write("\n")
             yield
 
     def belong_to(self, run: str) -> None:
@@ -68,12 +66,8 @@ class SiteFolder(RunFolder):
         self._log.flush()
 
     def read_sent(self) -> Iterator[dict[str, Any]]:
-        with self.sent.open(encoding="utf-8") as file:
-            for line in file:
-                try:
-                    yield json.loads(line)
-                except ValueError:  # the site was killed as it wrote this, and so never sent it
-                    continue
+        """A line is written before its message goes, so one that is cut short was never sent."""
+        return storage.whole_lines(self.sent)
 
     def keep(self, round_index: int, tensors: Weights) -> None:
         """By round, since the coordinator may go back to an earlier one."""
@@ -94,8 +88,3 @@ class SiteFolder(RunFolder):
         for file in self.kept.glob("*.safetensors"):
             if file.stem != str(round_index):
                 file.unlink()
-
-    def _ends_a_line(self) -> bool:
-        with self.sent.open("rb") as file:
-            file.seek(-1, 2)
-            return file.read() == b"\n"

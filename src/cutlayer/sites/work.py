@@ -14,7 +14,7 @@ from cutlayer.engines.eager import EagerEngine
 from cutlayer.engines.exchange import ClientStep
 from cutlayer.engines.link import Link, copied
 from cutlayer.experiment import to_toml
-from cutlayer.models import Weights
+from cutlayer.models import Weights, as_one_twin, first_twin
 from cutlayer.plan import Visit
 from cutlayer.sites.channel import Channel, SupersededError
 from cutlayer.sites.crossing import Crossings
@@ -52,10 +52,10 @@ class Work:
     ) -> None:
         self._setup, self._job, self._channel = setup, setup.job, channel
         self._send, self._folder, self._observer = send, folder, observer
-        (self._name,), self._first = setup.context.sizes, first_progress(setup).state
-        self._model = {name: tensor[0] for name, tensor in self._first.model.items()}
+        (self._name,), first = setup.context.sizes, first_progress(setup).state
+        self._model = first_twin(first.model)
         own = setup.method.own_tensors
-        self._keeps = list(own(self._first, self._name)) if own else []
+        self._keeps = list(own(first, self._name)) if own else []
         self._crossings = Crossings(self._job, self._link())
         self._own_scores: dict[str, Any] = {}  # the latest, to show with the progress
 
@@ -108,7 +108,7 @@ class Work:
         )
 
         trainable, before = ({n: own[n][None] for n in part.trainable} for own in (after, start))
-        after |= {n: t[0] for n, t in link.defended_update(trainable, before, visit.key).items()}
+        after |= first_twin(link.defended_update(trainable, before, visit.key))
         if self._keeps:
             self._folder.keep(request.round_index, {name: after.pop(name) for name in self._keeps})
         shown = self._own_scores | {"round": number}
@@ -119,7 +119,7 @@ class Work:
         self._observer.advanced(shown)
 
     def _whole(self, visit: Visit, start: Weights, link: Link) -> Weights:
-        engine, stacked = EagerEngine(self._job), {name: t[None] for name, t in start.items()}
+        engine, stacked = EagerEngine(self._job), as_one_twin(start)
         correction = self._setup.method.correction(self._setup.experiment)
         (trained,) = engine.visit([visit], stacked, correction)
         link.tally.add(engine.take_tally())
@@ -150,14 +150,14 @@ class Work:
         rows, indices = federation.rows, getattr(federation.clients[self._name], request.role)
         if request.role == "holdout" and federation.test is not None:
             rows, indices = federation.test, np.arange(len(federation.test))
-        scores = score(self._job, {name: t[None] for name, t in model.items()}, rows, indices)
+        scores = score(self._job, as_one_twin(model), rows, indices)
         self._send(Scored(), as_counts(scores, len(federation.classes)), None)
         if request.role == "holdout":
             self._own_scores = loss_and_accuracy(scores, len(federation.classes), "test_")
 
     def _finish(self, request: Finish, model: Weights) -> None:
         setup, folder, rounds = self._setup, self._folder, self._setup.experiment.train.rounds
-        own = {name: t[None] for name, t in (model | self._kept(request.trained_in)).items()}
+        own = as_one_twin(model | self._kept(request.trained_in))
         progress = Progress(rounds, setup.method.start(own, setup.context), {})
         storage.write_text(folder.experiment, to_toml(setup.experiment))
         folder.write_partition(self._job.federation)

@@ -15,7 +15,7 @@ from cutlayer.bounds.estimators import (
     softmax_ceilings,
 )
 from cutlayer.methods.aggregation import coefficients
-from cutlayer.models import Weights
+from cutlayer.models import Weights, first_twin
 from cutlayer.plan import POOLED
 from cutlayer.stability.cohort import Values
 from cutlayer.stability.tracking import problem_of, tracked_rounds
@@ -54,7 +54,7 @@ def gather(setup: Setup, model: Weights, observer: Observer) -> Evidence:
         tracked.append(one.work)
         checkpoints += [one.model] * (number in kept)
     if train.output != "last":
-        checkpoints.append({name: tensor[0] for name, tensor in model.items()})
+        checkpoints.append(first_twin(model))
     constants = _constants(setup, problem, checkpoints)
 
     curvature = {name: constants[name].value for name in ("kappa", "beta")}

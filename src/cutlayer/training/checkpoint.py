@@ -55,12 +55,11 @@ class Identity:
         for client in federation.clients.values():
             tensors += map(torch.from_numpy, (client.train, client.validation, client.holdout))
         model = network.state_dict(network.start())
-        frozen = [tensor for name, tensor in model.items() if name not in network.inventory.aliases]
         shapes = {name: list(tensor.shape) for name, tensor in model.items()}
         return cls(
             settings=setup.experiment.flat(),
             data=digest_of(list(federation.clients), tensors),
-            model=digest_of(shapes, frozen),
+            model=digest_of(shapes, network.frozen().values()),
             machine=machine_of(setup),
             method=hash_of(file) if (file := file_in(setup.experiment.method.name)) else None,
         )

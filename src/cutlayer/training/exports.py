@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from cutlayer.models import Weights, pretrained
+from cutlayer.models import Weights, first_twin, pretrained
 from cutlayer.training.folder import RunFolder
 from cutlayer.training.setup import Setup
 
@@ -14,7 +14,7 @@ def write_exports(setup: Setup, output: Weights, folder: RunFolder) -> None:
     settings, job = setup.experiment.model, setup.job
     if not pretrained.is_pretrained(settings.name):
         return
-    weights = {name: tensor[0] for name, tensor in output.items()}
+    weights = first_twin(output)
     with _replacing(folder.exported) as draft:
         pretrained.export(job.network, weights, settings, job.federation.classes, draft)
     if settings.lora:

@@ -69,10 +69,12 @@ class RunFolder:
         """Real sites keep their rows' numbers, so their lists are empty here, beside `counts`."""
         clients = []
         for name, client in federation.clients.items():
-            rows = {role: getattr(client, role) - client.first_row for role in ROLES}
-            entry: dict[str, Any] = {role: own.tolist() for role, own in rows.items()}
+            rows = {role: getattr(client, role) for role in ROLES}
+            entry: dict[str, Any]
             if federation.settings.source == AT_SITES:
                 entry = {role: [] for role in ROLES} | {"counts": {r: len(rows[r]) for r in ROLES}}
+            else:
+                entry = {role: (own - client.first_row).tolist() for role, own in rows.items()}
             clients.append({"name": name} | entry)
         storage.write_json(self.partition, {"clients": clients}, indent=None)
 

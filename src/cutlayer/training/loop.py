@@ -9,6 +9,7 @@ from typing import Any
 
 from cutlayer.errors import CutlayerError, DivergenceError, RunError, describe
 from cutlayer.methods.aggregation import adaptive_weights
+from cutlayer.models import as_one_twin
 from cutlayer.training.checkpoint import Progress
 from cutlayer.training.evaluation import loss_and_accuracy, score_test_rows
 from cutlayer.training.output import updated_average
@@ -19,7 +20,7 @@ _WORK_PER_SAVE, _SECONDS_BETWEEN_SAVES = 20, 2.0
 
 
 def first_progress(setup: Setup) -> Progress:
-    model = {name: tensor[None] for name, tensor in setup.job.network.start().items()}
+    model = as_one_twin(setup.job.network.start())
     return Progress(0, setup.method.start(model, setup.context), {})
 
 

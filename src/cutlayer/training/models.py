@@ -1,6 +1,6 @@
 """The trained models' files."""
 
-from cutlayer.models import Weights
+from cutlayer.models import Weights, first_twin
 from cutlayer.training import storage
 from cutlayer.training.checkpoint import Progress
 from cutlayer.training.exports import write_exports
@@ -10,7 +10,7 @@ from cutlayer.training.setup import Setup
 
 def write_models(setup: Setup, progress: Progress, folder: RunFolder) -> None:
     network = setup.job.network
-    model = network.state_dict({name: tensor[0] for name, tensor in progress.output.items()})
+    model = network.state_dict(first_twin(progress.output))
     storage.write_tensors(folder.model, model, {"format": "pt"})
     write_exports(setup, progress.output, folder)
     if own_tensors := setup.method.own_tensors:

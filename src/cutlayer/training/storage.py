@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from filelock import FileLock, Timeout
 from safetensors.torch import save_file
@@ -36,6 +36,27 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, content: Any, indent: int | None = 2) -> None:
     write_text(path, json.dumps(content, indent=indent, allow_nan=False) + "\n")
+
+
+@contextmanager
+def appending(path: Path) -> Iterator[TextIO]:
+    """To a log of JSON lines. A last line that a kill cut short is ended first."""
+    with path.open("a+b") as raw:
+        raw.seek(max(0, raw.tell() - 1))
+        if raw.read() not in (b"", b"\n"):
+            raw.write(b"\n")
+    with path.open("a", encoding="utf-8") as file:
+        yield file
+
+
+def whole_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Of such a log, without those that a kill cut short."""
+    with path.open(encoding="utf-8") as file:
+        for line in file:
+            try:
+                yield json.loads(line)
+            except ValueError:
+                continue
 
 
 def savable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from cutlayer.errors import InputError, describe, require_extra
 from cutlayer.experiment import Fault, ModelSettings
+from cutlayer.user_code import file_in
 
 EXPORTED = "transformers"  # the trained model's folder, inside a run's
 _HUB = "hf:"
@@ -18,7 +19,7 @@ _HUB = "hf:"
 def is_pretrained(name: str | None) -> bool:
     """Whether it names a model on the hub, or is a path other than that of a Python file."""
     name = name or ""
-    is_path = Path(name).name != name and not name.rpartition(":")[0].endswith(".py")
+    is_path = Path(name).name != name and not file_in(name)
     return name.startswith(_HUB) or is_path
 
 
