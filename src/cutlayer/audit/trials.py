@@ -29,6 +29,7 @@ from cutlayer.errors import InputError
 from cutlayer.models import Part, Weights, first_twin, split, tensors_in
 from cutlayer.models.cutting import offered_cuts
 from cutlayer.plan import Visit
+from cutlayer.ranks import share_below
 from cutlayer.training import Observer
 from cutlayer.training.checkpoint import Progress
 from cutlayer.training.evaluation import ask_clients, score_test_rows
@@ -102,15 +103,13 @@ class Trials:
 
     def on_membership(self) -> Iterator[Finding]:
         """Yeom et al. (2018): a row with a low loss is taken to have been trained on."""
-        from sklearn.metrics import roc_auc_score  # slow to import
-
         members, others = (
             Scores.joined(list(ask_clients(self.setup, role, self.trained).values())).losses
             for role in ("train", "holdout")
         )
         others = others if len(others) else score_test_rows(self.setup, self.trained).losses
         m, n = len(members), len(others)
-        auc = roc_auc_score(np.arange(m + n) < m, -np.concatenate([members, others]))
+        auc = share_below(others, members).mean()
         luck = 1.96 * ((m + n + 1) / (12 * m * n)) ** 0.5  # Mann and Whitney's, with no leak
         entry = self._entry("membership", "activation", "gradient", "update", weights="trained")
         yield Finding(

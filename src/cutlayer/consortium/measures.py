@@ -12,6 +12,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from cutlayer.ranks import share_below
+
 Values = NDArray[Any]
 _ROWS_IN_BIN, _MOST_BINS = 25, 10
 
@@ -123,15 +125,8 @@ def _auc(predicted: Predicted) -> Estimate | None:
     negative, positive = odds[predicted.truth == 0], odds[predicted.truth == 1]
     if not len(negative) or not len(positive):
         return None
-    strata = [_share_below(positive, negative), 1 - _share_below(negative, positive)]
+    strata = [share_below(positive, negative), 1 - share_below(negative, positive)]
     return Estimate(float(strata[0].mean()), strata)
-
-
-def _share_below(values: Values, others: Values) -> Values:
-    """A tie counts a half."""
-    ordered = np.sort(others)
-    ends = np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
-    return np.asarray(ends / (2 * len(others)))
 
 
 def _balanced_accuracy(predicted: Predicted) -> Estimate:

@@ -10,6 +10,7 @@ from cutlayer import draws
 from cutlayer.draws import Indices
 from cutlayer.engines import Scores, score
 from cutlayer.models import Weights
+from cutlayer.ranks import share_below
 from cutlayer.training.checkpoint import Progress
 from cutlayer.training.setup import Setup
 
@@ -149,8 +150,7 @@ def _mean(values: np.ndarray[Any, Any]) -> float | None:
 
 
 def _auc(scores: Scores, classes: int) -> float | None:
-    if classes != 2 or len(np.unique(scores.labels)) < 2:
+    if classes != 2 or len(np.unique(scores.labels)) < 2 or np.isnan(scores.margins).any():
         return None
-    from sklearn.metrics import roc_auc_score  # slow to import, and most runs do without it
-
-    return float(roc_auc_score(scores.labels, scores.margins))
+    is_second = scores.labels == 1
+    return float(share_below(scores.margins[is_second], scores.margins[~is_second]).mean())
