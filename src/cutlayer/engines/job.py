@@ -29,6 +29,10 @@ class Job:
     def client_part(self) -> Holding:
         return self.split.client if self.split else self.network.reference
 
+    @property
+    def client_knows_loss(self) -> bool:
+        return self.split is None or self.split.tail is not None
+
     def party(
         self,
         part: Holding,

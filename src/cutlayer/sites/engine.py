@@ -170,7 +170,7 @@ class SitesEngine:
                     server.finish()
                 if is_over or not is_shared:
                     yield
-        if not self._sites_know_loss:
+        if not self._job.client_knows_loss:
             with self._talking_to(visit.client):
                 if not math.isfinite(link.tally.mean_loss):
                     raise _overflow()
@@ -178,7 +178,7 @@ class SitesEngine:
 
     def _trained(self, visit: Visit, start: Weights, back: Weights) -> Trained:
         own = self._job.client_part.select(start)
-        loss = {LOSS: torch.zeros(1, dtype=torch.float64)} if self._sites_know_loss else {}
+        loss = {LOSS: torch.zeros(1, dtype=torch.float64)} if self._job.client_knows_loss else {}
         with self._talking_to(visit.client) as channel:
             steps = 1 if self._job.split else len(visit.batches)
             update = channel.expect_tensors(Update, self._shared(own) | loss, steps)
@@ -190,10 +190,6 @@ class SitesEngine:
         self._tally.bytes_up += size_of(own)
         # What the site keeps comes back as it went.
         return Trained([visit.client], {n: t[None, None] for n, t in (own | update | back).items()})
-
-    @property
-    def _sites_know_loss(self) -> bool:
-        return self._job.split is None or self._job.split.tail is not None
 
     def _shared(self, weights: Weights) -> Weights:
         return {name: tensor for name, tensor in weights.items() if name not in self.kept_at_sites}

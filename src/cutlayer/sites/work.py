@@ -112,7 +112,7 @@ class Work:
         if self._keeps:
             self._folder.keep(request.round_index, {name: after.pop(name) for name in self._keeps})
         shown = self._own_scores | {"round": number}
-        if not self._job.split or self._job.split.tail:
+        if self._job.client_knows_loss:
             shown["train_loss"] = link.tally.mean_loss
             after[LOSS] = torch.tensor([link.tally.mean_loss], dtype=torch.float64)
         self._send(Update(), after, number)
