@@ -74,6 +74,7 @@ def judge(name: str, changes: dict[str, Any], out: Path) -> dict[str, str]:
         "Rank": str(1 + sum(value > scores[advised] for value in scores)),
         "Points ahead on five new seeds": again,
         "Steps, of the sweep's": f"{advice['steps'] / advice['sweep_steps']:.0%}",
+        "Rounds, of the sweep's": f"{advice['rounds'] / advice['sweep_rounds']:.0%}",
         "CPU time, of the sweep's": f"{ours / theirs:.0%} ({ours:.0f} s of {theirs:.0f})",
     }
 

@@ -44,12 +44,13 @@ def tried(summary, key):
     return {entry["settings"].get(key) for entry in summary["candidates"]}
 
 
-def test_the_command_ranks_all_at_equal_time_for_a_quarter_of_the_steps():
+def test_the_command_ranks_all_at_equal_time_for_a_quarter_of_the_work():
     printed = typed("advise", "case.toml", "--available", "2", "--budget", "1e6", "--out", "a")
     summary = cutlayer.Result("a").summary
     best, *others = summary["candidates"]
     assert printed.startswith(f"Use {best['settings']['method.name']}")
     assert summary["steps"] <= summary["sweep_steps"] / 4
+    assert summary["rounds"] <= summary["sweep_rounds"] / 4
     assert all(e["estimated_seconds"] <= summary["limits"]["train_time"] * 1.001 for e in others)
     assert all(e["score"] <= best["score"] and e["part"] == 1 for e in others if "tied" in e)
     assert {e["part"] for e in others} == {1 / 8, 1 / 3, 1, 0}

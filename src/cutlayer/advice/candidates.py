@@ -6,6 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from cutlayer.advice.ground import Ground
 from cutlayer.advice.limits import Limits
 from cutlayer.advice.pricing import Arrangement, Pricing, name_of
@@ -13,6 +16,9 @@ from cutlayer.costs import round_cost
 from cutlayer.errors import InputError
 from cutlayer.experiment import Grid
 from cutlayer.methods.registry import ADVISED
+
+Work = NDArray[np.float64]
+"""Steps and rounds. Training takes some time for each, and for a small model most for rounds."""
 
 MOST_CANDIDATES = 5000
 _MOST_WORK = 4  # times the file's own, since a fast link would otherwise make the pilots endless
@@ -45,6 +51,9 @@ class Candidate:
 
     def steps(self, part: float = 1) -> int:
         return self.rounds_in(part) * self.arrangement.steps
+
+    def work(self, part: float = 1) -> Work:
+        return np.array([self.steps(part), self.rounds_in(part)], float)
 
     def settings(self, part: float = 1) -> dict[str, Any]:
         """For this part of the time. A schedule is shrunk to fit, so that its end is seen."""

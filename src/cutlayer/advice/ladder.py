@@ -1,14 +1,17 @@
 """Three stages of pilots, each longer than the last and for fewer candidates.
 
-Together they take a quarter of the steps of training every candidate in full, or what the fewest
-finalists need. The clock decides nothing unless the budget is shorter than that.
+Together they take a quarter of the steps and of the rounds of training every candidate in full, and
+so of its time, or what the fewest finalists need. The clock decides nothing unless the budget is
+shorter than that.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from cutlayer.advice.candidates import Candidate, Field
+import numpy as np
+
+from cutlayer.advice.candidates import Candidate, Field, Work
 from cutlayer.advice.pilots import Pilot, Pilots
 from cutlayer.errors import RunError
 from cutlayer.sweep.scores import Score
@@ -45,7 +48,7 @@ class Ladder:
     ) -> None:
         self._field, self._pilots, self._score = field, pilots, score
         self._budget, self._observer = budget, observer
-        self.sweep_steps = sum(candidate.steps() for candidate in field.candidates)
+        self.sweep = _work_of(field.candidates)
         self._standings = {candidate: Standing(candidate) for candidate in field.candidates}
         self.scale, self.was_hurried = 1.0, False
 
@@ -79,16 +82,13 @@ class Ladder:
     def _stage(
         self, stage: int, queue: Sequence[Candidate], part: float, share: float, fewest: int
     ) -> None:
-        """Down the queue, while its share lasts. The first stage's steps are not rationed."""
-        steps, seconds = self._allowance(share)
+        """Down the queue, while its share lasts. The first stage's work is not rationed."""
+        work, seconds = self._allowance(share)
         for done, candidate in enumerate(queue):
-            cost = candidate.steps(part)
-            if stage > 1 and done >= fewest and self._pilots.spent("steps") + cost > steps:
+            is_over = (self._pilots.work + candidate.work(part) > work).any()
+            if stage > 1 and done >= fewest and is_over:
                 break
-            if (
-                done >= 2
-                and self._pilots.spent("seconds") + cost * self._pilots.pace(candidate) > seconds
-            ):
+            if done >= 2 and self._pilots.seconds + self._seconds_for(candidate, part) > seconds:
                 self.was_hurried = True
                 break
             pilot = self._pilots.train(candidate, part, fold=stage - 1)
@@ -114,17 +114,18 @@ class Ladder:
 
     def _final(self) -> None:
         ranked = [standing.candidate for standing in self._ranked() if standing.finished]
-        steps, seconds = self._allowance(_FINAL_SHARE)
-        dearest = sorted(one.steps(self.scale * _TWINS_PART) for one in ranked[: _FINALISTS[1]])
-        for_twins = sum(dearest[-_WITH_TWINS:]) * (_TWINS[0] + 2)
-        steps = min(steps, _OF_A_SWEEP * self.sweep_steps - for_twins)
+        work, seconds = self._allowance(_FINAL_SHARE)
+        each = [one.work(self.scale * _TWINS_PART) for one in ranked[: _FINALISTS[1]]]
+        dearest = np.sort(each, axis=0)[-_WITH_TWINS:].sum(axis=0)
+        for_twins = dearest * np.array([_TWINS[0] + 2, 1])  # twins share their rounds
+        work = np.minimum(work, _OF_A_SWEEP * self.sweep - for_twins)
 
         def times_affordable(group: Sequence[Candidate]) -> float:
-            costs = [(one.steps(self.scale), self._pilots.pace(one)) for one in group]
-            by_steps = (steps - self._pilots.spent("steps")) / sum(cost for cost, _ in costs)
-            by_time = (seconds - self._pilots.spent("seconds")) / sum(c * pace for c, pace in costs)
-            self.was_hurried |= by_time < min(by_steps, _FOLDS[1])
-            return min(by_steps, by_time)
+            by_work = float(min((work - self._pilots.work) / _work_of(group, self.scale)))
+            needed = sum(self._seconds_for(one, self.scale) for one in group)
+            by_time = (seconds - self._pilots.seconds) / needed
+            self.was_hurried |= by_time < min(by_work, _FOLDS[1])
+            return min(by_work, by_time)
 
         finalists = ranked[: _FINALISTS[1]]
         while len(finalists) > _FINALISTS[0] and times_affordable(finalists) < 2:
@@ -137,20 +138,25 @@ class Ladder:
                 self._tell()
 
     def _measure_stability(self, leaders: Sequence[Standing]) -> None:
-        part, (steps, _) = self.scale * _TWINS_PART, self._allowance(1)
+        part = self.scale * _TWINS_PART
+        steps_left, _ = _OF_A_SWEEP * self.sweep - self._pilots.work
         each = max(1, sum(standing.candidate.steps(part) for standing in leaders))
-        affordable = (steps - self._pilots.spent("steps")) / each - 2
-        count = _TWINS[0] if self.was_hurried else _within(affordable, _TWINS)
+        count = _TWINS[0] if self.was_hurried else _within(steps_left / each - 2, _TWINS)
         for standing in leaders:
             found = self._pilots.twins(standing.candidate, part, count)
             standing.twins = found | {"twins": count}
             self._tell()
 
-    def _allowance(self, share: float) -> Iterator[float]:
-        """The steps and the seconds that will have been spent once this share of the rest is."""
-        for what, total in ("steps", _OF_A_SWEEP * self.sweep_steps), ("seconds", self._budget):
-            spent = self._pilots.spent(what)
-            yield spent + share * (total - spent)
+    def _allowance(self, share: float) -> tuple[Work, float]:
+        """The work and the seconds that will have been spent once this share of the rest is."""
+        work, seconds = self._pilots.work, self._pilots.seconds
+        return (
+            work + share * (_OF_A_SWEEP * self.sweep - work),
+            seconds + share * (self._budget - seconds),
+        )
+
+    def _seconds_for(self, candidate: Candidate, part: float) -> float:
+        return candidate.steps(part) * self._pilots.pace(candidate)
 
     def _merit(self, standing: Standing) -> tuple[float, ...]:
         """The loss settles a tie."""
@@ -167,9 +173,13 @@ class Ladder:
         return sorted(self._standings.values(), key=rank, reverse=True)
 
     def _tell(self) -> None:
-        by_steps = self._pilots.spent("steps") / (_OF_A_SWEEP * self.sweep_steps)
-        done = min(0.99, max(by_steps, self._pilots.spent("seconds") / self._budget))
+        by_work = self._pilots.work / (_OF_A_SWEEP * self.sweep)
+        done = min(0.99, max(*by_work, self._pilots.seconds / self._budget))
         self._observer.counted("pilots", round(100 * done), 100)
+
+
+def _work_of(candidates: Iterable[Candidate], part: float = 1) -> Work:
+    return sum((one.work(part) for one in candidates), np.zeros(2))
 
 
 def _champions_first(queue: list[Candidate], each: int) -> list[Candidate]:

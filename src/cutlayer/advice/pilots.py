@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from cutlayer import draws
-from cutlayer.advice.candidates import Candidate
+from cutlayer.advice.candidates import Candidate, Work
 from cutlayer.advice.folder import AdviceFolder
 from cutlayer.advice.ground import Ground, thinned
 from cutlayer.engines import Scores
@@ -43,9 +43,15 @@ class Pilots:
         self._basis = score.name, identity.data, identity.model
         self.used: list[Pilot] = []
 
-    def spent(self, what: str) -> float:
-        """The steps or the seconds of the pilots so far, whenever they were run."""
-        return float(sum(pilot[what] for pilot in self.used))
+    @property
+    def work(self) -> Work:
+        """Of the pilots so far, whenever they were run."""
+        each = ([pilot["steps"], pilot["settings"]["train.rounds"]] for pilot in self.used)
+        return np.asarray(sum(each, np.zeros(2)))
+
+    @property
+    def seconds(self) -> float:
+        return float(sum(pilot["seconds"] for pilot in self.used))
 
     def pace(self, candidate: Candidate) -> float:
         """The seconds that a step of its method has taken, or else of any."""
