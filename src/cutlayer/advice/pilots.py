@@ -46,8 +46,9 @@ class Pilots:
     @property
     def work(self) -> Work:
         """Of the pilots so far, whenever they were run."""
-        each = ([pilot["steps"], pilot["settings"]["train.rounds"]] for pilot in self.used)
-        return np.asarray(sum(each, np.zeros(2)))
+        steps = sum(pilot["steps"] for pilot in self.used)
+        rounds = sum(pilot["settings"]["train.rounds"] for pilot in self.used)
+        return np.array([steps, rounds], float)
 
     @property
     def seconds(self) -> float:
@@ -108,8 +109,8 @@ class Pilots:
         try:
             for number in range(1, train.rounds + 1):
                 with naming_round(number):
-                    progress, _ = next_round(setup, progress, scored=False)
-                    if number in range(0, train.rounds, train.eval_every or train.rounds):
+                    progress, _ = next_round(setup, progress)
+                    if in_full and number < train.rounds and not number % train.eval_every:
                         curve.append([number, self._measured(_scores(on_the_way, progress))])
             with naming_round(train.rounds):
                 scores = _scores(at_the_end, progress)

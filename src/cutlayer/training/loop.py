@@ -24,9 +24,7 @@ def first_progress(setup: Setup) -> Progress:
     return Progress(0, setup.method.start(model, setup.context), {})
 
 
-def next_round(
-    setup: Setup, progress: Progress, scored: bool = True
-) -> tuple[Progress, dict[str, Any]]:
+def next_round(setup: Setup, progress: Progress) -> tuple[Progress, dict[str, Any]]:
     """The run one round on, and that round's metrics. `progress` is left as it was."""
     train, number = setup.experiment.train, progress.rounds + 1
     began = time.perf_counter()
@@ -51,13 +49,18 @@ def next_round(
 
     if weights := adaptive_weights(state, clients):
         metrics["weights"] = weights
-    after = Progress(number, state, updated_average(train, progress.average, state.model, number))
-    if scored and (number == train.rounds or (train.eval_every and not number % train.eval_every)):
-        scores = score_test_rows(setup, after)
-        _require_finite(setup, number, "test loss", [scores.losses.sum()])
-        metrics |= loss_and_accuracy(scores, len(setup.job.federation.classes), "test_")
-        after = replace(after, test_scores=scores)
-    return after, metrics
+    average = updated_average(train, progress.average, state.model, number)
+    return Progress(number, state, average), metrics
+
+
+def _scored_if_due(setup: Setup, progress: Progress) -> tuple[Progress, dict[str, Any]]:
+    train, number = setup.experiment.train, progress.rounds
+    if number != train.rounds and (not train.eval_every or number % train.eval_every):
+        return progress, {}
+    scores = score_test_rows(setup, progress)
+    _require_finite(setup, number, "test loss", [scores.losses.sum()])
+    metrics = loss_and_accuracy(scores, len(setup.job.federation.classes), "test_")
+    return replace(progress, test_scores=scores), metrics
 
 
 def _require_finite(setup: Setup, number: int, what: str, values: Iterable[float]) -> None:
@@ -80,7 +83,8 @@ def run_rounds(
         while progress.rounds < setup.experiment.train.rounds:
             with naming_round(progress.rounds + 1):
                 after, metrics = next_round(setup, progress)
-            record(metrics)
+                after, scores = _scored_if_due(setup, after)
+            record(metrics | scores)
             progress = after
             pacer.offer()
     finally:
