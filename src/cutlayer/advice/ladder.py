@@ -85,8 +85,8 @@ class Ladder:
         """Down the queue, while its share lasts. The first stage's work is not rationed."""
         work, seconds = self._allowance(share)
         for done, candidate in enumerate(queue):
-            is_over = (self._pilots.work + candidate.work(part) > work).any()
-            if stage > 1 and done >= fewest and is_over:
+            is_rationed = stage > 1 and done >= fewest
+            if is_rationed and (self._pilots.work + candidate.work(part) > work).any():
                 break
             if done >= 2 and self._pilots.seconds + self._seconds_for(candidate, part) > seconds:
                 self.was_hurried = True
