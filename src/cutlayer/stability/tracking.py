@@ -13,7 +13,7 @@ from cutlayer.bounds.estimators import Linear, Problem, gradient_norms
 from cutlayer.engines import Trained
 from cutlayer.engines.batched.native.recognition import layers_of
 from cutlayer.engines.losses import row_losses
-from cutlayer.models import Weights
+from cutlayer.models import Weights, first_twin
 from cutlayer.plan import Visit
 from cutlayer.training import Observer
 from cutlayer.training.loop import first_progress, naming_round
@@ -65,7 +65,7 @@ def tracked_rounds(setup: Setup, problem: Problem, observer: Observer) -> Iterat
             )
         setup.context.engine.take_tally()
         observer.counted("gradient norms", index + 1, rounds)
-        yield TrackedRound(engine.work, _first(state.model))
+        yield TrackedRound(engine.work, first_twin(state.model))
 
 
 class _Stepping:
@@ -80,13 +80,9 @@ class _Stepping:
             model, norms = start, []
             for step, (batch, rate) in enumerate(zip(visit.batches, visit.rates, strict=True)):
                 x, y = job.federation.rows.take(job.stacked_rows([visit], step, 1)[0])
-                norms.append(gradient_norms(self._problem, _first(model), x, y))
+                norms.append(gradient_norms(self._problem, first_twin(model), x, y))
                 one_step = replace(visit, batches=[batch], rates=[rate])
                 (trained,) = self._setup.context.engine.visit([one_step], model)
-                model = _first(trained.weights)
+                model = {name: stack[0] for name, stack in trained.weights.items()}
             self.work.append(ClientWork(visit.client, np.array(visit.rates), visit.batches, norms))
             yield trained
-
-
-def _first(weights: Weights) -> Weights:
-    return {name: tensor[0] for name, tensor in weights.items()}
