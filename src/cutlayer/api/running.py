@@ -11,9 +11,9 @@ from typing import Any, Unpack
 from torch import nn
 
 from cutlayer.analysis.audit import Audit
-from cutlayer.analysis.comparison import Comparison
 from cutlayer.analysis.stability import StabilityAnalysis
 from cutlayer.analysis.stability.bounds import BoundsAnalysis
+from cutlayer.analysis.usual import usual_analyses
 from cutlayer.api.options import (
     Location,
     Options,
@@ -106,7 +106,7 @@ def run(
         partition=partition,
         collate=collate,
     )
-    return run_with([Comparison()], experiment, options)
+    return run_with(usual_analyses(), experiment, options)
 
 
 def source_of(experiment: ExperimentSource) -> Path | Mapping[str, Any]:
@@ -116,7 +116,7 @@ def source_of(experiment: ExperimentSource) -> Path | Mapping[str, Any]:
 
 def _with_comparison(analysis: Analysis) -> list[Analysis]:
     """List what a command other than `run` does. It compares the sites only if the settings ask."""
-    return [Comparison(by_default=False), analysis]
+    return [*usual_analyses(by_default=False), analysis]
 
 
 def run_with(

@@ -14,6 +14,7 @@ from cutlayer.errors import InputError
 from cutlayer.text import decode
 
 MAX_FILE_BYTES = 1_000_000
+_PATHS = ("data.source", "data.test", "data.schema", "model.weights", "model.start_from")
 _MAY_NAME_CODE = ("model.name", "method.name", "train.loss")
 
 
@@ -90,7 +91,7 @@ def is_glob(path: str) -> bool:
 def anchor_paths(flat: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Make every path absolute, so that the settings mean the same from any folder."""
     anchored = dict(flat)
-    for key in ("data.source", "data.test", "data.schema", "model.weights", *_MAY_NAME_CODE):
+    for key in (*_PATHS, *_MAY_NAME_CODE):
         value = flat.get(key)
         if not isinstance(value, str) or value in ("", IN_MEMORY, AT_SITES):
             continue

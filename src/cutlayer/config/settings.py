@@ -20,6 +20,9 @@ _AFTER_READING = {
     "shards_per_client",
     "imbalance",
     "rows_per_client",
+    "folds",
+    "fold",
+    "min_count",
     "augment",
     "compare",
     "leave_one_site_out",
@@ -71,6 +74,9 @@ class DataSettings(Section):
     shards_per_client: Count = 2
     imbalance: Annotated[float, Field(ge=1)] = 1.0
     rows_per_client: Count | None = None
+    folds: Annotated[Count, Field(ge=2, le=100)] | None = None
+    fold: Count | None = None
+    min_count: Count = 1
 
     label: Column | Annotated[list[Column], Field(min_length=1)] | None = None
     time: Column | None = None
@@ -79,6 +85,7 @@ class DataSettings(Section):
     categorical: ColumnList | None = None
     site: Column | None = None
     group: Column | None = None
+    id: Column | None = None
     text: Column | None = None
     columns: list[Text] | None = None
     header: bool | None = None
@@ -106,6 +113,7 @@ class ModelSettings(Section):
     dropout: Share = 0.0
     norm: Literal["batch", "group"] = "batch"
     weights: Text | None = None
+    start_from: Text | None = None
     cut: str | None = None
     tail: str | None = None
     task: Literal["text-classification", "language-model", "image-classification"] | None = None
@@ -233,6 +241,10 @@ class AuditSettings(Section):
     canaries: Annotated[Count, Field(ge=100, le=100_000)] = 1000
 
 
+class ReportSettings(Section):
+    sensitivity: Annotated[float, Field(gt=0, lt=1)] | None = None
+
+
 class SitesSettings(Section):
     quorum: Count | None = None
     deadline: Annotated[Seconds, Field(ge=1)] = 60.0
@@ -249,6 +261,7 @@ class Experiment(Section):
     link: LinkSettings = LinkSettings()
     privacy: PrivacySettings = PrivacySettings()
     audit: AuditSettings = AuditSettings()
+    report: ReportSettings = ReportSettings()
     sites: SitesSettings = SitesSettings()
 
     def changed(self, settings: Mapping[str, Any]) -> Self:

@@ -11,6 +11,7 @@ from cutlayer.config.settings import IN_MEMORY, KEYS, SECTIONS, Experiment
 from cutlayer.errors import InputError
 
 PRIVATE_DEFAULTS = {"method.name": "fedavg", "train.batch_size": 256}
+_NEED_VALIDATION = ("train.patience", "report.sensitivity")
 # Names from other frameworks, which spelling alone would lead to the wrong key.
 _OTHER_NAMES = {"learning_rate": "train.lr", "epochs": "train.local_epochs", "path": "data.source"}
 
@@ -71,7 +72,7 @@ def _with_implied(flat: Mapping[str, Any]) -> dict[str, Any]:
         implied["train.loss"] = "cox"
     elif isinstance(flat.get("data.label"), list):
         implied["train.loss"] = "bce"
-    if flat.get("train.output") == "best" or flat.get("train.patience"):
+    if flat.get("train.output") == "best" or any(map(flat.get, _NEED_VALIDATION)):
         implied["data.validation"] = 0.1
     if any(flat.get(f"privacy.{key}") is not None for key in ("epsilon", "noise_multiplier")):
         implied |= PRIVATE_DEFAULTS

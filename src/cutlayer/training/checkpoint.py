@@ -30,6 +30,7 @@ _FREE_TO_CHANGE = (
     "model.weights",
     "train.tensorboard",
     "audit.",
+    "report.",
     "sites.",
 )
 # At most about a twentieth of the time goes on saving, and a kill loses about this many seconds.
