@@ -115,6 +115,14 @@ def _conflicts(experiment: Experiment) -> Iterator[Fault]:
         )
     if (data.holdout or 0) + data.validation >= 1:
         yield Fault((), "data.holdout and data.validation leave no rows to train on.")
+    if data.folds and 1 / data.folds + data.validation >= 1:
+        yield Fault((), "data.folds and data.validation leave no rows to train on.")
+    if data.fold and data.fold > (data.folds or 0):
+        yield Fault(
+            ("data.folds",),
+            f"data.fold is {data.fold}, and counts from 1 to data.folds, which is "
+            f"{data.folds or 'not set'}.",
+        )
     if data.clients and (train.clients_per_round or 0) > data.clients:
         yield Fault(
             (),

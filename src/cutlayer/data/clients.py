@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cutlayer.config import DataSettings
+from cutlayer.data.keyed_holdout import keyed_aside, units_by_id
 from cutlayer.data.source import Array, Source
 from cutlayer.errors import InputError
 from cutlayer.sampling import draws
@@ -93,6 +94,15 @@ def set_aside(labels: Indices, count: int, key: Key) -> tuple[Indices, Indices]:
     return np.flatnonzero(~chosen), np.flatnonzero(chosen)
 
 
+def fold_aside(labels: Indices, folds: int, fold: int, key: Key) -> tuple[Indices, Indices]:
+    """Return the rest, and one of the folds, counting from 1. Each is stratified as above."""
+    random = draws.uniform(key, len(labels) + 1)
+    by_class = np.lexsort((random[1:], labels))
+    # The offset varies which folds get the rows that are left over.
+    chosen = by_class[(fold + int(random[0] * folds)) % folds :: folds][: len(labels) - 1]
+    return np.setdiff1d(by_class, chosen), np.sort(chosen)
+
+
 def _shuffled_classes(labels: Indices, key: Key) -> list[Indices]:
     order = np.lexsort((draws.uniform(key, len(labels)), labels))
     return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1)
@@ -102,8 +112,10 @@ def with_defaults(data: DataSettings, source: Source) -> DataSettings:
     by_file = "files" if source.one_file_per_client else "iid"
     data = data.with_defaults(
         partition=by_file if source.sites is None else "column",
-        holdout=0.0 if source.test else 0.2,
+        holdout=0.0 if source.test or data.folds else 0.2,
     )
+    if data.folds and data.fold:
+        data = data.model_copy(update={"holdout": 1 / data.folds})
     if source.is_assigned and data.partition != "column":
         raise InputError(
             f'data.partition is "{data.partition}", but partition= gives each client its rows. '
@@ -167,6 +179,8 @@ def make_clients(
         shares = {str(i): own for i, own in enumerate(_partition(kept, labels, groups, data, seed))}
 
     roles, clients = np.full(len(labels), _UNDECIDED), {}
+    if aside is None and source.ids is not None:
+        aside = keyed_aside(units_by_id(source), data, seed, fold)
     if aside is not None:
         roles, groups = np.select(aside, (_HOLDOUT, _VALIDATION), _TRAIN), np.arange(len(labels))
     for name, rows in shares.items():
@@ -214,8 +228,11 @@ def _decide_roles(
         _VALIDATION: (f"validation {fold}" if fold else "validation", data.validation),
     }
     for role, (word, share) in shares.items():
-        count = min(int(total * share + 0.5), len(groups) - 1)
-        rest, chosen = set_aside(labels, count, (seed, word, name))
+        if role == _HOLDOUT and data.folds and data.fold:
+            rest, chosen = fold_aside(labels, data.folds, data.fold, (seed, "folds", name))
+        else:
+            count = min(int(total * share + 0.5), len(groups) - 1)
+            rest, chosen = set_aside(labels, count, (seed, word, name))
         roles[groups[chosen]] = role
         groups, labels = groups[rest], labels[rest]
     roles[groups] = _TRAIN

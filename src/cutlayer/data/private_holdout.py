@@ -5,9 +5,8 @@ number of rows. So adding or removing one unit moves no other between training a
 the guarantee needs: neighbouring files must give neighbouring training sets.
 """
 
-import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +14,10 @@ import numpy as np
 
 from cutlayer.config import DataSettings
 from cutlayer.data import trees
+from cutlayer.data.keyed_holdout import hashed, keyed_aside, keyed_uniform, named_unit, units_by_id
 from cutlayer.data.source import Array, Examples, Source
 from cutlayer.data.text_files import text_key
 from cutlayer.errors import InputError
-from cutlayer.sampling.draws import Key
 
 if TYPE_CHECKING:
     import polars as pl
@@ -31,13 +30,10 @@ def drawn_aside(source: Source, data: DataSettings, seed: int, fold: int) -> tup
             "data.rows_per_client keeps a fixed number of rows, so one row decides whether another "
             "is trained on, and no ε would hold. Remove it, or give fewer rows."
         )
-    holdout, count = data.holdout or 0, len(source.train.y)
-    if not holdout and not data.validation:
+    if not data.holdout and not data.validation:
+        count = len(source.train.y)
         return np.zeros(count, bool), np.zeros(count, bool)
-    units = list(_units(source, data))
-    held = _uniform((seed, "holdout"), units) < holdout
-    validated = _uniform((seed, "validation", fold), units) < data.validation / (1 - holdout)
-    return held, validated & ~held
+    return keyed_aside(list(_units(source, data)), data, seed, fold)
 
 
 def drawn_owners(source: Source, data: DataSettings, seed: int) -> Array | None:
@@ -50,33 +46,29 @@ def drawn_owners(source: Source, data: DataSettings, seed: int) -> Array | None:
     if data.partition != "iid":
         return None
     assert data.clients
-    return (_uniform((seed, "partition"), list(_units(source, data))) * data.clients).astype(int)
-
-
-def _uniform(key: Key, units: Sequence[bytes]) -> Array:
-    hashes = b"".join(_hash((key, unit))[:8] for unit in units)
-    return np.asarray((np.frombuffer(hashes, "<u8") >> np.uint64(11)) * 2.0**-53)
-
-
-def _hash(value: Any) -> bytes:
-    return hashlib.blake2b(ascii(value).encode(), digest_size=16).digest()
+    return (keyed_uniform((seed, "partition"), list(_units(source, data))) * data.clients).astype(
+        int
+    )
 
 
 def _units(source: Source, data: DataSettings) -> Iterator[bytes]:
     """Name each row's unit. Equal rows are told apart by counting them, within their site."""
+    if source.ids is not None:
+        yield from units_by_id(source)
+        return
     count, seen = len(source.train.y), Counter[tuple[Any, ...]]()
     groups = repeat(None, count) if source.group_names is None else source.group_names
     usable = repeat(True, count) if source.usable is None else source.usable
     rows = zip(groups, _sites(source, data), usable, _contents(source), strict=True)
     for group, site, is_usable, (inputs, label) in rows:
         if group is not None:
-            yield _hash(("group", group))
+            yield named_unit(group)
         elif source.texts is not None:  # equal texts stay on one side, as in any other run
             yield inputs
         else:
             # Copies are interchangeable, so removing any one of them is removing the last.
             copies = site, is_usable, inputs, label
-            yield _hash((inputs, seen[copies]))
+            yield hashed((inputs, seen[copies]))
             seen[copies] += 1
 
 
@@ -93,21 +85,21 @@ def _contents(source: Source) -> Iterator[tuple[bytes, bytes]]:
     """Yield hashes of each row's inputs and of its target, as they were before any encoding."""
     rows = source.train
     if source.texts is not None:
-        return ((_hash(text_key(text)), b"") for text in source.texts)
+        return ((hashed(text_key(text)), b"") for text in source.texts)
     if rows.table is None:
         return ((_digest(x), _digest(y)) for x, y in _pairs(rows))
     return zip(_table_rows(rows.table), (y.tobytes() for y in rows.y), strict=True)
 
 
 def _digest(tree: trees.Tree) -> bytes:
-    return _hash((trees.shapes(tree), trees.digest(tree)))
+    return hashed((trees.shapes(tree), trees.digest(tree)))
 
 
 def _table_rows(table: "pl.DataFrame") -> Iterator[bytes]:
     """Hash the cells by name, since sites may order their columns differently or lack one."""
     names = [name.lower() for name in table.columns]
     for row in table.iter_rows():
-        yield _hash(sorted(cell for cell in zip(names, row, strict=True) if cell[1] is not None))
+        yield hashed(sorted(cell for cell in zip(names, row, strict=True) if cell[1] is not None))
 
 
 def _pairs(rows: Examples) -> Iterator[tuple[trees.Tree, trees.Tree]]:

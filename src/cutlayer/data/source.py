@@ -127,6 +127,7 @@ class Source:
     sites: Array | None = None  # the name of its site
     groups: Array | None = None  # equal for rows that must stay on one side of every split
     group_names: "pl.Series | None" = None  # its cell of `data.group`, which may be null
+    ids: "pl.Series | None" = None  # its cell of `data.id`, in one spelling
     texts: Array | None = None  # as they were read, even once `train` holds their tokens
 
     @property

@@ -25,6 +25,7 @@ _TABLE_KEYS = (
     "categorical",
     "site",
     "group",
+    "id",
     "text",
     "columns",
 )
@@ -160,6 +161,11 @@ def read_source(
             other = load_source(str(settings.test), None)
             counts = None if other.test else other.files
             loaded = replace(loaded, test=other.test or other.train, test_files=counts)
+    if settings.id is not None and loaded.ids is None:
+        raise InputError(
+            f"data.id names a column, and {loaded.train.origin} is not a table. Remove it, and "
+            "give the rows that must stay held out as data.test."
+        )
     if settings.schema and loaded.schema is None:
         loaded = _with_schema(loaded, settings.schema)
     if partition is not None:

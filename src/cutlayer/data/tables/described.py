@@ -48,8 +48,8 @@ def _conflicts(schema: Schema, roles: Roles) -> Iterator[str]:
             yield f"{name!r} is the label. Remove it from [columns], or name another in data.label."
         elif name not in roles.features:
             yield (
-                f"{name!r} is also in data.ignore, data.site, data.group or data.time, and "
-                "[columns] lists only features. Remove it from one of them."
+                f"{name!r} is also in data.ignore, data.site, data.group, data.id or data.time, "
+                "and [columns] lists only features. Remove it from one of them."
             )
         elif name in roles.categorical and column.kind != "category":
             yield f"{name!r} has a range, but is in data.categorical. Change one of them."

@@ -67,10 +67,8 @@ def read_tables(paths: Sequence[Path], tests: Sequence[Path], settings: DataSett
     roles = assign_roles(grids, columns, settings)
     roles, left_out = with_features(schema, roles, grids) if schema else (roles, [])
     used = [*roles.label_columns, roles.time, *([roles.text] if roles.text else roles.features)]
-    each(
-        grids,
-        lambda grid: require_columns(grid, [*used, roles.site, roles.group], _SAME_COLUMNS_ADVICE),
-    )
+    needed = [*used, roles.site, roles.group, roles.id]
+    each(grids, lambda grid: require_columns(grid, needed, _SAME_COLUMNS_ADVICE))
     test_grids = each(tests, lambda path: renamed(read_table(path, settings, columns), columns))
     each(test_grids, lambda grid: require_columns(grid, used))
     files, test_files = (
@@ -102,7 +100,8 @@ def read_tables(paths: Sequence[Path], tests: Sequence[Path], settings: DataSett
             described = Encoding(columns=schema.columns, from_schema=True)
             notes += _unseen_notes(pl.concat([table, tested]).filter(usable), described)
     notes += (note for file in (*files, *test_files) for note in file.notes)
-    notes += _shared_groups(grids, test_grids, roles.group)
+    notes += _shared_groups(grids, test_grids, roles.group or roles.id)
+    ids = _ids(files, roles.id, usable, notes) if roles.id else None
 
     names = _group_names(grids, roles.group) if roles.group else None
     groups = None if names is None else group_numbers(names)
@@ -124,8 +123,9 @@ def read_tables(paths: Sequence[Path], tests: Sequence[Path], settings: DataSett
         ),
         usable=kept[:count],
         sites=_sites(files, roles.site, usable) if roles.site else None,
-        groups=text_groups(train.x, groups) if roles.text else groups,
+        groups=text_groups(train.x, groups) if roles.text and ids is None else groups,
         group_names=names,
+        ids=ids,
         texts=train.x if roles.text else None,
         schema=schema,
     )
@@ -186,6 +186,19 @@ def _sites(files: Sequence[ColumnParser], name: str, usable: pl.Series) -> Array
     return as_array(usual_spelling(_joined([file.grid for file in files], name)))
 
 
+def _ids(
+    files: Sequence[ColumnParser], name: str, usable: pl.Series, notes: list[str]
+) -> pl.Series:
+    """Spell each id in one way, whether or not a spreadsheet has taken it for a number."""
+    for file, own in zip(files, _by_file(usable, files), strict=True):
+        if (unknown := cells.without_missing(file.grid.cells[name]).is_null() & own).any():
+            raise file.grid.cell_fault(name, unknown, "is no id. Under data.id each row needs one.")
+    ids = _group_names([file.grid for file in files], name).str.replace(r"^0+(\d+)$", "$1")
+    if repeated := ids.filter(usable[: len(ids)]).is_duplicated().sum():
+        notes.append(f"{repeated:,} rows share their {name!r} with another row.")
+    return ids
+
+
 def _group_names(grids: Sequence[CellGrid], name: str) -> pl.Series:
     return cells.categories(cells.without_missing(_joined(grids, name)))
 
@@ -234,7 +247,7 @@ def _describe_columns(table: pl.DataFrame, sizes: Sequence[int]) -> Iterator[str
         if looks_like_id(column, sizes):
             yield (
                 f"Warning: the column {column.name!r} looks like an id. List it in data.ignore, "
-                "or make it data.group if it names a person."
+                "or make it data.group if it names a person, or data.id if it names a row."
             )
         if kind_of(column) == "category" and column.drop_nulls().n_unique() > MOST_CATEGORIES:
             yield (

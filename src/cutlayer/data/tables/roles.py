@@ -27,6 +27,7 @@ class Roles:
     categorical: list[str]
     time: str | None = None  # then the label is the event
     labels: list[str] | None = None  # several, in place of `label`
+    id: str | None = None
 
     @property
     def label_columns(self) -> list[str]:
@@ -36,7 +37,7 @@ class Roles:
 def named_in(settings: DataSettings) -> list[str]:
     """Return the column names in the settings, by which a header can be recognised."""
     labels = settings.label if isinstance(settings.label, list) else [settings.label]
-    single = *labels, settings.time, settings.site, settings.group, settings.text
+    single = *labels, settings.time, settings.site, settings.group, settings.text, settings.id
     listed = (*(settings.columns or ()), *(settings.ignore or ()), *(settings.categorical or ()))
     names = [name for name in (*single, *listed) if isinstance(name, str)]
     compared = _COMPARISON.fullmatch(str(settings.label))
@@ -81,9 +82,9 @@ def assign_roles(grids: Sequence[CellGrid], columns: list[str], settings: DataSe
     def find(key: str, column: str | int) -> str:
         return _find(f"data.{key}", column, everywhere, grids[0])
 
-    site, group, text, time = (
+    site, group, text, time, row_id = (
         None if (column := getattr(settings, key)) is None else find(key, column)
-        for key in ("site", "group", "text", "time")
+        for key in ("site", "group", "text", "time", "id")
     )
     ignored = [find("ignore", column) for column in settings.ignore or ()]
     categorical = [find("categorical", column) for column in settings.categorical or ()]
@@ -106,11 +107,13 @@ def assign_roles(grids: Sequence[CellGrid], columns: list[str], settings: DataSe
             label = find("label", settings.label)
     named = labels or ([label] if label else [])
     for key, name in (*(("label", name) for name in named), ("time", time)):
-        if name and name in (site, group, text):
-            raise InputError(f"data.{key}: {name!r} is also data.site, data.group or data.text.")
+        if name and name in (site, group, text, row_id):
+            raise InputError(
+                f"data.{key}: {name!r} is also data.site, data.group, data.id or data.text."
+            )
     if time in named:
         raise InputError(f"data.label: {time!r} is also data.time. It should name the event.")
-    taken = {*named, time, site, group, text, *ignored}
+    taken = {*named, time, site, group, text, row_id, *ignored}
     free = [name for name in everywhere if name not in taken]
     may_be_text = text is None and not settings.schema and len(free) == (1 if named else 2)
     if may_be_text and free[0] not in categorical:
@@ -126,7 +129,7 @@ def assign_roles(grids: Sequence[CellGrid], columns: list[str], settings: DataSe
             f"{grids[0].path} needs a label and at least one more column that is not ignored. "
             f"It has {listing(everywhere)}. If its cells were not told apart, set data.separator."
         )
-    return Roles(label, comparison, site, group, text, free, categorical, time, labels)
+    return Roles(label, comparison, site, group, text, free, categorical, time, labels, row_id)
 
 
 def listing(names: Sequence[object], most: int = 30) -> str:
