@@ -24,14 +24,16 @@ from cutlayer.api.options import (
 )
 from cutlayer.api.progress import show_progress
 from cutlayer.api.result import MOST_CELL_PAGES, Result, draw_cell, draw_in_place
-from cutlayer.config import Grid, load_grid
+from cutlayer.config import Experiment, Grid, load_grid
 from cutlayer.data import Collate, Data
 from cutlayer.errors import InputError
 from cutlayer.executors import ray_pool
 from cutlayer.methods import Method
+from cutlayer.search.cross_validation import cross_validated
 from cutlayer.search.sweep import CellWork, SweepFolder, train_sweep
 from cutlayer.tasks.custom import OwnLoss
 from cutlayer.training import Analysis, Inputs, RayBackend, RunFolder, settings_faults, train_run
+from cutlayer.training.analysis import RunSummary
 from cutlayer.training.callbacks import Callback
 
 ExperimentSource = Location | Mapping[str, Any] | None
@@ -145,9 +147,16 @@ def _train(
             train_sweep(grid, inputs, sweep, resume, observer, work, options.workers, pool)
         else:
             (cell,), busy = grid.cells, any(analysis.uses_workers for analysis in analyses)
-            backend = RayBackend(pool, spreads_clients=not busy) if pool else None
-            files = RunFolder(folder)
-            train_run(cell.experiment, inputs, files, resume, observer, analyses, backend)
+
+            def train(experiment: Experiment, path: Path) -> RunSummary:
+                is_fold, files = path != folder, RunFolder(path)
+                own = () if is_fold else analyses
+                backend = RayBackend(pool, spreads_clients=is_fold or not busy) if pool else None
+                return train_run(
+                    experiment, inputs, files, resume or is_fold, observer, own, backend
+                )
+
+            cross_validated(cell.experiment, folder, train, observer)
 
 
 def demo(

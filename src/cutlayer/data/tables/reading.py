@@ -279,7 +279,16 @@ def read_new_rows(
     table: Any, form: Form, encoding: Encoding | None, settings: DataSettings, dtype: str
 ) -> NewRows:
     """Read a path, a polars or pandas frame, or a mapping of columns, like the training rows."""
-    needed = list(encoding.columns) if encoding else [str(form.text)]
+    return encoded_rows(new_grid(table, form, encoding, settings), form, encoding, settings, dtype)
+
+
+def _input_columns(form: Form, encoding: Encoding | None) -> list[str]:
+    return list(encoding.columns) if encoding else [str(form.text)]
+
+
+def new_grid(table: Any, form: Form, encoding: Encoding | None, settings: DataSettings) -> CellGrid:
+    """Read the cells of new rows, under the names that the training columns have."""
+    needed = _input_columns(form, encoding)
     grid = read_table(table, settings, form.columns) if isinstance(table, Path) else _as_grid(table)
     # A file with no header may come without its label, or with nothing but the features.
     unlabelled = [name for name in form.columns if name not in form.outcomes]
@@ -287,6 +296,13 @@ def read_new_rows(
     fitting = (own for own in layouts if len(own) == grid.cells.width)
     grid = renamed(grid, next(fitting, form.columns))
     require_columns(grid, needed)
+    return grid
+
+
+def encoded_rows(
+    grid: CellGrid, form: Form, encoding: Encoding | None, settings: DataSettings, dtype: str
+) -> NewRows:
+    needed = _input_columns(form, encoding)
     others = {column.name: column.to_list() for column in grid.cells if column.name not in needed}
     if encoding is None:
         return NewRows(grid.cells[needed[0]].fill_null("").to_numpy(), others, list(grid.notes))

@@ -49,6 +49,11 @@ def give_advice(
         tuner = Tuner.of(grid, [folds.job.task], _is_skewed(folds.job), metrics_by_name())
         score, space = tuner.metric, search_space(grid, folds, limits)
         notes = [*folds.job.federation.notes, *space.notes]
+        if experiment.data.folds and not experiment.data.fold:
+            notes.append(
+                "The pilots use validation rows and no folds. The advised run's folds will score "
+                "those rows again, so their scores may be a little too good."
+            )
         for note in notes:
             observer.note(note)
         with storage.owning(folder.path):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from cutlayer.config import Cell, Grid
 from cutlayer.errors import InputError, RunError
 from cutlayer.executors import LocalPool, Pool
 from cutlayer.search import tuning
+from cutlayer.search.cross_validation import FOLDS
 from cutlayer.search.sweep.cells import CellRunner, CellWork, SweepObserver
 from cutlayer.search.sweep.comparison import baseline_of, compare
 from cutlayer.search.sweep.folder import SweepFolder, columns, over_seeds
@@ -120,8 +122,9 @@ def _summary(
 
 def _privacy(folder: SweepFolder) -> dict[str, Any] | None:
     """Compose every run in the folder, with tuning's and those that a narrower sweep dropped."""
-    runs = []
-    for checkpoint in sorted(folder.path.glob("*/checkpoint.safetensors")):
+    runs, places = [], ("*", f"*/{FOLDS}/*")
+    checkpoints = (folder.path.glob(f"{place}/checkpoint.safetensors") for place in places)
+    for checkpoint in sorted(chain(*checkpoints)):
         summary = RunFolder(checkpoint.parent).read_summary() or {}
         arms = summary.get("consortium", {})
         runs += [summary.get("privacy"), *arms.get("privacy", {}).get("arms", [])]

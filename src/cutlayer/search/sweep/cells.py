@@ -12,6 +12,7 @@ from pathlib import Path
 from cutlayer.config import Cell, Experiment, label
 from cutlayer.errors import CutlayerError, describe
 from cutlayer.executors import Pool, Shared
+from cutlayer.search.cross_validation import cross_validated, lacks_folds
 from cutlayer.search.sweep.folder import SweepFolder
 from cutlayer.training import Analysis, Inputs, Observer, RunFolder, storage, train_run
 from cutlayer.training.analysis import RunSummary
@@ -42,11 +43,14 @@ class CellWork:
     def do(
         self, inputs: Inputs, experiment: Experiment, path: Path, observer: Observer
     ) -> RunSummary:
-        run = RunFolder(path)
+        def train(own: Experiment, folder: Path) -> RunSummary:
+            analyses = self.analyses if folder == path else ()
+            return train_run(own, inputs, RunFolder(folder), True, observer, analyses)
+
         try:
-            summary = train_run(experiment, inputs, run, True, observer, self.analyses)
+            summary = cross_validated(experiment, path, train, observer)
         except Exception as error:
-            written = run.read_summary()
+            written = RunFolder(path).read_summary()
             failed = written and written["status"] != "complete"
             return written if written and failed else _failure(error)
         if self.afterwards:
@@ -57,7 +61,9 @@ class CellWork:
         """Say whether to skip a run. One that diverged would again. One that failed is retried."""
         if summary["status"] == "diverged":
             return bool(summary["rounds"] < experiment.train.rounds)
-        return is_finished(experiment, summary, self.analyses)
+        return is_finished(experiment, summary, self.analyses) and not lacks_folds(
+            experiment, summary
+        )
 
 
 def _failure(error: BaseException) -> RunSummary:
@@ -135,7 +141,8 @@ class CellRunner:
 
     def _submit(self, cell: Cell, pool: Pool) -> Future[tuple[RunSummary, Files]]:
         experiment, path = cell.experiment, self._path(cell)
-        reads = experiment.data.reading, experiment.model.name, experiment.model.weights
+        model = experiment.model
+        reads = experiment.data.reading, model.name, model.weights, model.start_from
         if reads not in self._shared:
             packed = self._inputs.packed(experiment, pool.shares_disk)
             self._shared[reads] = Shared(lambda: packed)
@@ -176,7 +183,7 @@ def _write_files(folder: Path, files: Files) -> None:
         shutil.rmtree(target, ignore_errors=True)
     # The checkpoint must never be ahead of the metrics, nor the summary of anything else.
     last = {run.checkpoint.name: 1, run.summary.name: 2, "report.html": 3}
-    for name in sorted(files, key=lambda name: last.get(name, 0)):
+    for name in sorted(files, key=lambda name: (last.get(Path(name).name, 0), -len(name))):
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         with storage.replacing(target / name) as draft:
             draft.write_bytes(files[name])
