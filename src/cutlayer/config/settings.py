@@ -93,6 +93,7 @@ class DataSettings(Section):
     separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     decimal: Literal[".", ","] | None = None
     sheet: Column | None = None
+    infer_columns: bool = True
     compare: bool | None = None
     leave_one_site_out: bool | None = None
     schema: Text | None = None  # type: ignore[assignment]

@@ -134,7 +134,7 @@ class Federation:
         cells, client = self.tables[0], self.clients[name]
         assert cells.table is not None
         targets = cells.y[client.train].astype(float) if self.target_kind == "numbers" else None
-        return summarise(cells.table[client.train], targets)
+        return summarise(cells.table[client.train], targets, self.settings.min_count)
 
     def among(self, names: Collection[str]) -> Self:
         """Keep only these clients. The others' rows can still be scored.
@@ -164,6 +164,8 @@ class Federation:
 
 
 def federate(source: Source, experiment: Experiment, fold: int = 0) -> Federation:
+    if experiment.data.fold:  # it is scored on its fold, and never on the test set
+        source = replace(source, test=None, test_files=None)
     data = with_defaults(experiment.data, source)
     parts = [source.train, *([source.test] if source.test else [])]
     if source.train.is_text:

@@ -113,10 +113,11 @@ def kind_of(column: "pl.Series") -> ColumnKind:
     return "number" if column.dtype.is_numeric() else "category"
 
 
-def summarise(rows: "pl.DataFrame", targets: Array | None = None) -> Summary:
-    """Return one site's counts, sums and category lists."""
-    target = None if targets is None else _moments("number", targets)
-    return Summary(columns={column.name: _summary(column) for column in rows}, target=target)
+def summarise(rows: "pl.DataFrame", targets: Array | None = None, min_count: int = 1) -> Summary:
+    """Return one site's counts, sums and category lists, without any of under `min_count` cells."""
+    target = None if targets is None else _moments("number", targets, min_count)
+    columns = {column.name: _summary(column, min_count) for column in rows}
+    return Summary(columns=columns, target=target)
 
 
 def agree(summaries: Mapping[str, Summary]) -> Encoding:
@@ -169,21 +170,22 @@ def _numbers(column: "pl.Series") -> Array:
     return column.cast(float).to_numpy()
 
 
-def _summary(column: "pl.Series") -> ColumnSummary:
+def _summary(column: "pl.Series", min_count: int) -> ColumnSummary:
     if kind_of(column) != "category":
-        return _moments(kind_of(column), _numbers(column))
+        return _moments(kind_of(column), _numbers(column), min_count)
     counts = column.drop_nulls().alias("value").value_counts()
     listed = counts.sort("count", "value", descending=[True, False]).head(_MOST_LISTED)
     return ColumnSummary(
         kind="category",
         count=column.count(),
         missing=column.null_count(),
-        categories=dict(listed.iter_rows()),
+        categories={name: count for name, count in listed.iter_rows() if count >= min_count},
     )
 
 
-def _moments(kind: ColumnKind, values: Array) -> ColumnSummary:
+def _moments(kind: ColumnKind, values: Array, min_count: int) -> ColumnSummary:
     known = values[~np.isnan(values)]
+    known = known if len(known) >= min_count else known[:0]
     return ColumnSummary(
         kind=kind,
         count=len(known),
