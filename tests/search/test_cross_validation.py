@@ -171,3 +171,10 @@ def test_a_fold_that_fails_fails_the_run(settings):
 def test_a_fold_that_does_not_exist_is_refused(settings, wrong):
     with pytest.raises(InputError, match=r"counts from 1 to data\.folds"):
         validate(settings | wrong)
+
+
+def test_a_fold_is_scored_on_its_own_rows_though_there_is_a_test_set(settings):
+    test = save("test.csv", [HEADER, *patients(20, seed=1)])
+    summary = cutlayer.run(settings | {"data.test": test}, **QUIET).summary
+    assert (summary["test_rows"], summary["test_basis"]) == (20, "test set")
+    assert sum(fold["test_rows"] for fold in summary["cross_validation"]["folds"]) == 90

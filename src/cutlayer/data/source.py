@@ -122,6 +122,7 @@ class Source:
     tests_are_named: bool = False  # the user meant those names for clients'
     is_assigned: bool = False  # `sites` and `usable` come from the user's `partition=`
     schema: "Schema | None" = None
+    inferred_columns: tuple[str, ...] = ()  # that `data.infer_columns` left out or read otherwise
     # For each training row:
     usable: Array | None = None  # false if it is left out, though it keeps its number
     sites: Array | None = None  # the name of its site

@@ -34,6 +34,7 @@ from cutlayer.training.folder import RunFolder
 from cutlayer.training.inputs import Inputs
 from cutlayer.training.jobs import job_notes, memory_needs
 from cutlayer.training.machine import repeatable
+from cutlayer.training.stored_reading import with_its_reading
 from cutlayer.training.task_files import write_task_files
 from cutlayer.training.trainer import Trainer
 
@@ -103,7 +104,7 @@ def _checked(
         adaptations += notes
     if folder.checkpoint.exists():
         done, stored = checkpoint.read_header(folder.checkpoint)
-        experiment = stored.with_its_defaults(experiment)
+        stored, experiment = with_its_reading(stored, stored.with_its_defaults(experiment), inputs)
     with repeatable(experiment.train.threads, experiment.train.device):
         trainer, notes = backend.set_up(experiment, inputs)
         experiment, job = trainer.experiment, trainer.job

@@ -12,6 +12,7 @@ _NO_NUMBER = ("none", "-", "--", "\u2013", "\u2014", ".", "#div/0!", "#value!", 
 _GROUPED = r"^[-+]?[1-9]\d{0,2}(%s\d{3})+(%s\d*)?$"
 _UNIT = "[$€£¥%]"
 _TIME = r"(?:[ T](\d{1,2}):(\d\d)(?::(\d\d)(?:\.\d+)?)?(?:Z|([-+]\d\d:?\d\d))?)?$"
+_DURATION = r"^(-)?(?:(\d+):([0-5]\d)|(\d+)):([0-5]\d(?:[.,]\d+)?)$"
 DATE_ORDERS = {
     "ymd": r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)",
     "dmy": r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4})",
@@ -122,6 +123,18 @@ def dates_in_words(cells: pl.Series) -> Iterator[pl.Series]:
     for form, pattern in _WITH_MONTH_NAME.items():
         if cells.str.contains(pattern).any():
             yield cells.str.to_datetime(form, time_unit="ms", strict=False)
+
+
+def durations(cells: pl.Series) -> pl.Series:
+    """Parse h:mm:ss and m:ss as seconds, and give null for any other cell.
+
+    >>> durations(pl.Series(["1:55:04", "59:30.5", "-0:10", "1:80"])).to_list()
+    [6904.0, 3570.5, -10.0, None]
+    """
+    sign, *parts = cells.str.extract_groups(_DURATION).struct.unnest()
+    hours, minutes, lead, seconds = (own.str.replace(",", ".").cast(pl.Float64) for own in parts)
+    total = seconds + 60 * minutes.fill_null(lead) + 3600 * hours.fill_null(0)
+    return total.zip_with(sign.is_null(), -total).alias(cells.name)
 
 
 def categories(cells: pl.Series) -> pl.Series:

@@ -26,15 +26,23 @@ class ColumnParser:
 
     def __init__(self, grid: CellGrid, settings: DataSettings) -> None:
         self.grid, self._settings, self.notes = grid, settings, list(grid.notes)
+        self.inferred: list[str] = []  # columns whose kind rests on `data.infer_columns`
 
     def present(self, name: str) -> pl.Series:
-        """Return its text, with null where missing. A marker "chol = 0" holds in one column."""
+        """Return its text or its value labels, with null where missing."""
+        codes = self._without_missing(self.grid.cells[name])
+        if not self.grid.value_labels:
+            return codes
+        return self._without_missing(self.grid.labels_of(codes).fill_null(codes))
+
+    def _without_missing(self, text: pl.Series) -> pl.Series:
+        """Apply `data.missing` too. A marker "chol = 0" holds in one column."""
         markers = []
         for marker in map(str, self._settings.missing or ()):
             column, _, value = (part.strip(" =") for part in marker.partition("="))
-            if not value or cells.fold(column) == cells.fold(name):
+            if not value or cells.fold(column) == cells.fold(text.name):
                 markers.append(value or marker)
-        return cells.without_missing(self.grid.cells[name], markers)
+        return cells.without_missing(text, markers)
 
     def blank(self, rows: pl.Series, names: Collection[str]) -> None:
         """Empty the left-out rows, such as totals, so that they decide no column's kind."""
@@ -46,6 +54,10 @@ class ColumnParser:
         text = self.present(name)
         if kind == "category":
             return self._categories(text)
+        if self.grid.value_labels:
+            text = cells.blanked(self.grid.cells[name], text.is_null())
+            if kind is None and self._is_coded(text):
+                return self._categories(self.present(name))
         if kind != "date" and text.cast(pl.Float64, strict=False).count() == text.count():
             return self._numbers(text)
         filled = cells.blanked(text, cells.is_absent(text))
@@ -53,19 +65,21 @@ class ColumnParser:
             return filled.cast(pl.Float64)
         # Most columns of words can be told from a few cells, without parsing the rest.
         sample = filled.drop_nulls().gather_every(1 + filled.count() // 1000)
-        if kind is None and not cells.is_numeric(sample).any():
+        timed = self._are_durations(sample, kind)
+        if kind is None and not timed and not cells.is_numeric(sample).any():
             return self._categories(text)
         dated = kind == "date" or (kind is None and cells.is_date(sample).sum() > len(sample) / 2)
-        values = self._dates(filled) if dated else self._numbers(filled)
+        what = "date" if dated else "duration" if timed else "number"
+        values = (self._dates if dated else self._durations if timed else self._numbers)(filled)
         odd = values.is_null() & filled.is_not_null()
         if not odd.any():
             return values
-        fault = self.grid.cell_fault(name, odd, f"is not a {'date' if dated else 'number'}.")
+        fault = self.grid.cell_fault(name, odd, f"is not a {what}.")
         if kind is not None:
             raise InputError(f"{fault} Mend it, or add it to data.missing.")
         # Codes such as 0, 1, 2 and "3+" are categories. A few words among many numbers are typos.
         coded = values.drop_nulls().n_unique() <= _MOST_CODES and odd.sum() > 1 + len(odd) / 50
-        if not coded and odd.sum() <= values.count():
+        if not (coded or _are_codes(filled.filter(odd))) and odd.sum() <= values.count():
             raise InputError(f"{fault} {_ADVICE}")
         self.notes.append(f"{fault} So the column is read as categories.")
         return self._categories(text)
@@ -84,6 +98,42 @@ class ColumnParser:
                     raise InputError(fault)
                 self.notes.append(f"Warning: {fault}")
         return wanted
+
+    def _is_coded(self, codes: pl.Series) -> bool:
+        """Tell whether its value labels name categories, and not a few of many numbers."""
+        labels = self.grid.labels_of(codes)
+        if not labels.count():
+            return False
+        if labels.count() == codes.count() or not cells.is_numeric(codes.drop_nulls()).all():
+            return True
+        pairs = (cells.categories(codes) + " = " + labels).drop_nulls().unique().sort()
+        self._note(
+            f"only some values of {codes.name!r} have a label, so all are read as numbers: "
+            f"{listing(pairs.to_list(), 5)}. Add any that is no number to data.missing."
+        )
+        return False
+
+    def _are_durations(self, sample: pl.Series, kind: ColumnKind | None) -> bool:
+        found = sample.filter(cells.durations(sample).is_not_null())
+        if len(found) <= len(sample) / 2:
+            return False
+        if kind is not None:
+            return kind == "number"
+        # A few values such as 1:16 and 1:32 are more often ratios.
+        is_plain = found.n_unique() > _MOST_CODES or found.str.contains(":.*:").any()
+        if is_plain and self._settings.infer_columns:
+            self.inferred.append(sample.name)
+        return sample.name in self.inferred
+
+    def _durations(self, text: pl.Series) -> pl.Series:
+        values = cells.durations(text)
+        short = values.is_not_null() & ~text.str.contains(":.*:")
+        if short.any():
+            if short.sum() < values.count() and (values.filter(short) < 24 * 60).all():
+                cause = "may be hours and minutes, or minutes and seconds. Write it as h:mm:ss."
+                raise self.grid.cell_fault(text.name, short, cause)
+            self._note(f"in {text.name!r}, a cell with one colon is read as minutes and seconds.")
+        return values
 
     def _categories(self, text: pl.Series) -> pl.Series:
         values = cells.categories(text)
@@ -135,6 +185,13 @@ class ColumnParser:
 
     def _note(self, note: str) -> None:
         self.notes.append(f"{self.grid.path.name}: {note}")
+
+
+def _are_codes(words: pl.Series) -> bool:
+    """Tell whether the words among numbers are many codes, such as "PC 17599" and "V45"."""
+    distinct = words.unique()
+    prefixes = distinct.str.extract(r"^(\p{L}\D*)\d").drop_nulls()
+    return len(prefixes) > max(_MOST_CODES, 0.8 * len(distinct)) and prefixes.n_unique() > 1
 
 
 def _marks(point: pl.Series, comma: pl.Series) -> Iterator[str]:

@@ -11,7 +11,7 @@ import tomli_w
 from cutlayer.data.schema import FORMAT
 from cutlayer.data.source import Source
 from cutlayer.data.tables.encoding import MOST_CATEGORIES, kind_of
-from cutlayer.data.tables.reading import looks_like_id
+from cutlayer.data.tables.identifiers import looks_like_id
 from cutlayer.data.tables.roles import is_free_text
 from cutlayer.errors import InputError
 from cutlayer.tasks import takes
@@ -43,12 +43,17 @@ def _sections(source: Source, loss: str) -> Iterator[str]:
     if source.train.table is None:
         return
     sizes = [*(source.files or {}).values()]
+    yield from (_left_out(own) for own in source.inferred_columns if own not in source.train.table)
     for column in source.train.table:
         if looks_like_id(column, sizes) or _is_personal(column):
-            heading = _toml({"columns": {column.name: {}}})
-            yield f"# This looks like an identifier or free text, so it is left out.\n# {heading}"
+            yield _left_out(column.name)
         else:
             yield _toml({"columns": {column.name: _entry(column[rows])}})
+
+
+def _left_out(name: str) -> str:
+    heading = _toml({"columns": {name: {}}})
+    return f"# This looks like an identifier or free text, so it is left out.\n# {heading}"
 
 
 def _is_personal(column: pl.Series, most: int = MOST_CATEGORIES) -> bool:

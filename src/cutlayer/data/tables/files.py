@@ -6,7 +6,6 @@ import zipfile
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -19,12 +18,13 @@ from cutlayer.config import DataSettings
 from cutlayer.data.source import Array
 from cutlayer.data.tables.grid import (
     CellGrid,
-    distinct_names,
     extract_table,
+    frame_grid,
     full_grid,
     require_size,
     stripped,
 )
+from cutlayer.data.tables.labelled_files import SPSS, STATA, read_labelled
 from cutlayer.data.text_files import MAX_FILE_BYTES, TextFile, read_text, require_readable
 from cutlayer.errors import InputError, describe
 
@@ -48,6 +48,8 @@ def read_table(path: Path, settings: DataSettings, known: Collection[str]) -> Ce
         start = file.read(4)
     if start == _PARQUET:
         return _read_parquet(path)
+    if SPSS.match(start) or STATA.match(start):
+        return read_labelled(path, is_spss=bool(SPSS.match(start)))
     if start in _WORKBOOKS:
         return extract_table(_read_workbook(path, settings.sheet), settings.header, known)
     return extract_table(
@@ -178,27 +180,6 @@ def _read_parquet(path: Path) -> CellGrid:
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file ({describe(error)}).") from error
     return frame_grid(path, frame)
-
-
-def frame_grid(path: Path, frame: pl.DataFrame) -> CellGrid:
-    """Make a grid of a frame, without pandas's index and columns of lists and the like."""
-    left_out = [
-        name
-        for name, kind in frame.schema.items()
-        if kind.is_nested() or kind in (pl.Binary, pl.Object) or name.startswith("__index_level_")
-    ]
-    columns = [
-        column.dt.total_seconds() if column.dtype == pl.Duration else column
-        for column in frame
-        if column.name not in left_out
-    ]
-    if not columns or frame.is_empty():
-        raise InputError(f"{path} is empty.")
-    grid = full_grid(path, pl.DataFrame(columns))
-    grid.cells.columns = distinct_names([column.name.strip() for column in columns])
-    if left_out:
-        grid = grid.noting(f"left out {', '.join(left_out)}, which are not numbers or text.")
-    return replace(grid, named=True)
 
 
 def _read_workbook(path: Path, sheet: str | int | None) -> CellGrid:

@@ -1,8 +1,8 @@
 """This module holds a file's cells as text, and finds the table's header and rows among them."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -11,7 +11,7 @@ import polars as pl
 
 from cutlayer import memory
 from cutlayer.data.source import Array
-from cutlayer.data.tables.cells import fold, folded, is_absent, is_numeric
+from cutlayer.data.tables.cells import categories, fold, folded, is_absent, is_date, is_numeric
 from cutlayer.errors import InputError
 
 MAX_COLUMNS, MAX_CELLS = 10_000, 200_000_000
@@ -29,6 +29,8 @@ class CellGrid:
     separator: str | None = None
     named: bool = False  # the columns have the names that the file gives them
     notes: tuple[str, ...] = ()
+    # What the codes of a column stand for, under its folded name.
+    value_labels: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -42,6 +44,16 @@ class CellGrid:
     def starting_at(self, row: int) -> Self:
         cells = self.cells.slice(row)
         return replace(self, cells=cells, lines=self.lines[row:], widths=self.widths[row:])
+
+    def labels_of(self, codes: pl.Series) -> pl.Series:
+        """Return the value label of each of a column's cells, or null where it has none."""
+        if not (labels := self.value_labels.get(fold(codes.name))):
+            return codes.clear(len(codes))
+        return categories(codes).replace_strict(labels, default=None, return_dtype=pl.String)
+
+    def in_words(self, name: str) -> pl.Series:
+        """Return a column with value labels in place of the codes that have one."""
+        return self.labels_of(self.cells[name]).fill_null(self.cells[name])
 
     def noting(self, note: str) -> Self:
         return replace(self, notes=(*self.notes, f"{self.path.name}: {note}"))
@@ -68,6 +80,27 @@ def full_grid(path: Path, cells: pl.DataFrame) -> CellGrid:
     return CellGrid(
         path, stripped(cells), np.arange(len(cells)) + 1, np.full(len(cells), cells.width)
     )
+
+
+def frame_grid(path: Path, frame: pl.DataFrame) -> CellGrid:
+    """Make a grid of a frame, without pandas's index and columns of lists and the like."""
+    left_out = [
+        name
+        for name, kind in frame.schema.items()
+        if kind.is_nested() or kind in (pl.Binary, pl.Object) or name.startswith("__index_level_")
+    ]
+    columns = [
+        column.dt.total_seconds() if column.dtype == pl.Duration else column
+        for column in frame
+        if column.name not in left_out
+    ]
+    if not columns or frame.is_empty():
+        raise InputError(f"{path} is empty.")
+    grid = full_grid(path, pl.DataFrame(columns))
+    grid.cells.columns = distinct_names([column.name.strip() for column in columns])
+    if left_out:
+        grid = grid.noting(f"left out {', '.join(left_out)}, which are not numbers or text.")
+    return replace(grid, named=True)
 
 
 def require_size(path: Path, rows: int, columns: int) -> None:
@@ -144,7 +177,10 @@ def _is_header(grid: CellGrid, known: set[str]) -> bool:
         return True
     if not count["number"]:
         return bool(count["word"]) or count["new"] >= count["repeated"] + 2 * count["sentence"]
+    numbered = [column for column, kind in zip(columns, types, strict=True) if kind == "number"]
     if count["word"] > count["number"] or _are_numbered_names(first, types):
+        return True
+    if _is_an_axis(pl.DataFrame(numbered).head(_SAMPLE_ROWS)):
         return True
     if count["word"]:
         raise grid.fault(
@@ -184,6 +220,25 @@ def _are_numbered_names(first: Sequence[str], types: list[str | None]) -> bool:
     if len(steps) < 2 or steps.has_nulls() or not (steps > 0).all() or steps.n_unique() > 2:
         return False
     return "word" in types or "new" in types or (len(cells) > 4 and cells[:2] == ["0", "1"])
+
+
+def _is_an_axis(columns: pl.DataFrame) -> bool:
+    """Tell whether the first row is dates, years or even steps, and the rows below are not."""
+    if columns.width < 2 or len(columns) < 2:
+        return False
+    if all(is_date(column)[0] and not is_date(column[1:]).any() for column in columns):
+        return True
+    numbers = columns.cast(pl.Float64, strict=False).to_numpy()
+    numbers = np.where(abs(numbers) < 1e100, numbers, np.nan)
+    first, steps = numbers[0], np.diff(numbers)
+    are_years = (numbers == numbers.round()) & (numbers >= 1700) & (numbers <= 2200)
+    are_years = are_years.all(axis=1) & (abs(steps) <= 10).all(axis=1)
+    in_order = (steps > 0).all(axis=1) | (steps < 0).all(axis=1)
+    if are_years[0] and in_order[0]:
+        return bool(are_years[1:].mean() < 0.1)
+    are_even = in_order & np.isclose(steps, steps[:, :1]).all(axis=1)
+    is_apart = (first > numbers[1:]).all() or (first < numbers[1:]).all()
+    return bool(columns.width > 3 and are_even[0] and is_apart and not are_even[1:].any())
 
 
 def _rectangular(grid: CellGrid, header: bool) -> CellGrid:

@@ -1,6 +1,5 @@
 """This module reads tables as a source and describes them, and reads new rows to predict on."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -28,8 +27,9 @@ from cutlayer.data.tables.encoding import (
     kind_of,
     scaled,
 )
-from cutlayer.data.tables.files import frame_grid, read_table
-from cutlayer.data.tables.grid import CellGrid
+from cutlayer.data.tables.files import read_table
+from cutlayer.data.tables.grid import CellGrid, frame_grid
+from cutlayer.data.tables.identifiers import is_plainly_id, looks_like_id
 from cutlayer.data.tables.outcomes import read_outcomes
 from cutlayer.data.tables.roles import (
     Roles,
@@ -44,10 +44,6 @@ from cutlayer.data.text_files import text_groups
 from cutlayer.errors import InputError, describe
 
 _SAME_COLUMNS_ADVICE = " Every file needs the same columns, but for those in data.ignore."
-_ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|mrn|(?<!_at_)(?<!mass.)index|ssn)$|^id[\W_]|^unnamed)|[a-z]I[dD]$"
-)
-_FEW_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -82,7 +78,7 @@ def read_tables(paths: Sequence[Path], tests: Sequence[Path], settings: DataSett
         usable &= _joined([*grids, *test_grids], roles.text).is_not_null()
     notes = [*_describe_rows(grids, outcomes.describe(count), roles), *left_out]
     notes += _leave_out([*files, *test_files], usable, roles)
-    y, kept = outcomes.y, usable.to_numpy()
+    y, kept, unused = outcomes.y, usable.to_numpy(), list[str]()
 
     if roles.text:
         texts = _joined([*grids, *test_grids], roles.text).fill_null("").to_numpy()
@@ -90,11 +86,14 @@ def read_tables(paths: Sequence[Path], tests: Sequence[Path], settings: DataSett
         test = Examples(str(settings.test), texts[count:], y[count:])
     else:
         table = _described_features(files, schema) if schema else _features(files, roles, notes)
+        sizes = [int(own.sum()) for own in _by_file(usable[:count], files)]
+        if settings.infer_columns and not schema:
+            unused = _identifiers(table.filter(usable[:count]), sizes, roles, notes)
+            table = pl.DataFrame([column for column in table if column.name not in unused])
         kinds = {column.name: kind_of(column) for column in table}
         tested = pl.concat([table.clear(), *(_as_kinds(file, kinds) for file in test_files)])
         train = Examples.of_table(settings.source, table, y[:count])
         test = Examples.of_table(str(settings.test), tested, y[count:])
-        sizes = [int(own.sum()) for own in _by_file(usable[:count], files)]
         notes += _describe_columns(table.filter(usable[:count]), sizes)
         if schema:
             described = Encoding(columns=schema.columns, from_schema=True)
@@ -128,6 +127,7 @@ def read_tables(paths: Sequence[Path], tests: Sequence[Path], settings: DataSett
         ids=ids,
         texts=train.x if roles.text else None,
         schema=schema,
+        inferred_columns=(*unused, *(name for file in files for name in file.inferred)),
     )
 
 
@@ -156,8 +156,23 @@ def _features(files: Sequence[ColumnParser], roles: Roles, notes: list[str]) -> 
     return pl.DataFrame([column for column in columns if column.count()])
 
 
+def _identifiers(
+    table: pl.DataFrame, sizes: Sequence[int], roles: Roles, notes: list[str]
+) -> list[str]:
+    """List the columns to leave out, unless they are all that there is."""
+    free = (column for column in table if column.name not in roles.categorical)
+    names = [column.name for column in free if is_plainly_id(column, sizes)]
+    if len(names) in (0, table.width):
+        return []
+    notes.append(
+        f"These columns are ids, names or free text, and are left out: {listing(names)}. "
+        "To keep them, set data.infer_columns = false."
+    )
+    return names
+
+
 def _joined(grids: Sequence[CellGrid], name: str) -> pl.Series:
-    return pl.concat([grid.cells[name] for grid in grids])
+    return pl.concat([grid.in_words(name) for grid in grids])
 
 
 def _by_file(values: pl.Series, files: Sequence[ColumnParser]) -> Iterator[pl.Series]:
@@ -209,7 +224,7 @@ def _shared_groups(
     for test in tests:
         if name and name in test.cells.columns:
             trained = cells.categories(cells.without_missing(_joined(grids, name)))
-            if shared := cells.categories(test.cells[name]).is_in(trained.implode()).sum():
+            if shared := cells.categories(test.in_words(name)).is_in(trained.implode()).sum():
                 yield (
                     f"Warning: {shared:,} rows of {test.path.name} have a {name!r} that is also "
                     "in the training files, so the test scores may be too good."
@@ -254,25 +269,6 @@ def _describe_columns(table: pl.DataFrame, sizes: Sequence[int]) -> Iterator[str
                 f"Of the categories of {column.name!r}, only the {MOST_CATEGORIES} commonest "
                 "are told apart, and none that occurs once."
             )
-
-
-def looks_like_id(column: pl.Series, sizes: Sequence[int]) -> bool:
-    """Judge by its name or, since sites may each count from 1, by the largest file's values."""
-    largest = sizes.index(max(sizes))
-    values = column.slice(sum(sizes[:largest]), sizes[largest]).drop_nulls()
-    distinct = values.n_unique()
-    if _ID_NAME.search(column.name) and distinct > len(values) / 20:
-        return True
-    if len(values) < _FEW_ROWS or kind_of(column) == "date":
-        return False
-    if kind_of(column) == "category":
-        return distinct > 0.9 * len(values)
-    if distinct < len(values) or (values != values.round()).any():
-        return False
-    # Amounts may all differ too, but then they are neither in order nor close together.
-    numbers = values.to_numpy()
-    span = numbers.max() - numbers.min()
-    return bool(values.is_sorted() or span < max(len(values) ** 2 / 10, abs(numbers.min()) * 9))
 
 
 def read_new_rows(

@@ -1,0 +1,50 @@
+"""This module reads the files of SPSS and Stata, with their value labels."""
+
+import re
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from cutlayer.data.tables.cells import categories, fold
+from cutlayer.data.tables.grid import CellGrid, frame_grid, require_size
+from cutlayer.errors import InputError, describe
+
+# How their first four bytes look. Before version 13, Stata's give the format and the byte order.
+SPSS, STATA = re.compile(rb"\$FL[23]"), re.compile(rb"<sta|[f-s][\x01\x02]\x01")
+
+
+def read_labelled(path: Path, is_spss: bool) -> CellGrid:
+    """Keep the cells as codes, beside their labels. A value declared as missing becomes null."""
+    import pyreadstat
+
+    read = partial(pyreadstat.read_sav if is_spss else pyreadstat.read_dta, output_format="polars")
+    try:
+        _, about = read(str(path), metadataonly=True)
+        require_size(path, about.number_rows or 0, about.number_columns)
+        frame, about = read(str(path))
+        # A time of day would lose the days of a duration, which SPSS stores in seconds.
+        if is_spss and (times := [own.name for own in frame if own.dtype == pl.Time]):
+            seconds, _ = read(str(path), usecols=times, disable_datetime_conversion=True)
+            frame = frame.with_columns(*seconds)
+    except (
+        pyreadstat.ReadstatError,
+        pyreadstat.PyreadstatError,
+        ValueError,
+        OverflowError,
+    ) as error:
+        program = "SPSS" if is_spss else "Stata"
+        raise InputError(f"{path} is not a readable {program} file ({describe(error)}).") from error
+    # As doubles, Stata's floats would gain digits that nobody entered.
+    singles = [name for name, kind in about.readstat_variable_types.items() if kind == "float"]
+    frame = frame.cast({name: pl.Float32 for name in singles if frame[name].dtype.is_float()})
+    labels = {fold(name): _by_code(own) for name, own in about.variable_value_labels.items()}
+    return replace(frame_grid(path, frame), value_labels=labels)
+
+
+def _by_code(labels: dict[Any, str]) -> dict[str, str]:
+    codes = categories(pl.Series([str(code).strip() for code in labels], dtype=pl.String))
+    pairs = zip(codes, labels.values(), strict=True)
+    return {code: label.strip() for code, label in pairs if label.strip()}
