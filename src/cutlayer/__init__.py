@@ -7,6 +7,8 @@ from cutlayer.errors import CutlayerError, DivergenceError, InputError, RunError
 
 if TYPE_CHECKING:
     from cutlayer.api.drafting import schema
+    from cutlayer.api.evaluating import evaluate
+    from cutlayer.api.exporting import export
     from cutlayer.api.planning import advise, cut_points, cuts
     from cutlayer.api.predicting import predict
     from cutlayer.api.predictions import Predictions
@@ -33,6 +35,8 @@ __all__ = [
     "cut_points",
     "cuts",
     "demo",
+    "evaluate",
+    "export",
     "init",
     "join",
     "keys",

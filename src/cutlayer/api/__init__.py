@@ -2,6 +2,8 @@
 # ruff: noqa: F401
 
 from cutlayer.api.drafting import schema
+from cutlayer.api.evaluating import evaluate
+from cutlayer.api.exporting import export
 from cutlayer.api.planning import advise, cut_points, cuts
 from cutlayer.api.predicting import predict
 from cutlayer.api.predictions import Predictions

@@ -13,6 +13,7 @@ from cutlayer.errors import InputError, RunError, describe, unknown_choice
 from cutlayer.models import as_exported, build_module, cast_module, copy_module
 from cutlayer.reports import write_advice_report, write_report
 from cutlayer.reports.advice import advice_table
+from cutlayer.reports.evaluation import evaluation_tables, write_evaluation_report
 from cutlayer.reports.records import Record, group, read_records, read_sweep
 from cutlayer.reports.table import site_table, tables
 from cutlayer.sampling import draws
@@ -25,6 +26,7 @@ _FORMATS = ("pdf", "png")
 _WITHOUT_A_MODEL = {
     "sweep": "It is a sweep: take one of its cells.",
     "advice": "It is advice: train its advised.toml.",
+    "evaluation": "It is an evaluation: name the run's own folder.",
 }
 
 
@@ -65,6 +67,8 @@ class Result:
             return {"Results": site_table(self.summary)}
         if self.summary["kind"] == "advice":
             return {"Results": advice_table(self.summary)}
+        if self.summary["kind"] == "evaluation":
+            return evaluation_tables(self.summary)
         return tables(group(read_records(self.folder)), read_sweep(self.folder))
 
     def state_dict(self, client: str | None = None) -> dict[str, Tensor]:
@@ -129,6 +133,8 @@ def report(*runs: Location, out: Location | None = None) -> Path:
 def draw_in_place(folder: Path) -> Path:
     if (advice := AdviceFolder(folder)).pilots.exists() and advice.summary.exists():
         return write_advice_report(storage.read_json(advice.summary), folder, _FORMATS)
+    if (summary := RunFolder(folder).read_summary()) and summary["kind"] == "evaluation":
+        return write_evaluation_report(summary, folder, _FORMATS)
     records = read_records(folder)
     cells = [record for record in records if record.folder != folder]
     for cell in cells if len(cells) <= MOST_CELL_PAGES else ():

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import cutlayer
+from cutlayer.cli.after_training import evaluate, export
 from cutlayer.cli.commands import advise, cuts, join, keys, predict, schema, serve
 from cutlayer.cli.terminal import (
     ExperimentFile,
@@ -117,7 +118,7 @@ app.command("bounds", help="Put the bounds beside the measured values.")(
 app.command("audit", help="Try to rebuild private inputs. FILE may be a trained run's folder.")(
     _run_command("audit_privacy")
 )
-for _command in cuts, advise, predict, schema, keys, serve, join:
+for _command in cuts, advise, predict, evaluate, export, schema, keys, serve, join:
     app.command()(_command)
 
 

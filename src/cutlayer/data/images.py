@@ -69,7 +69,10 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def read_image_folders(
-    folders: Sequence[Path], tests: Sequence[Path], settings: DataSettings
+    folders: Sequence[Path],
+    tests: Sequence[Path],
+    settings: DataSettings,
+    shape: _ImageShape | None = None,
 ) -> Source:
     """Read each folder as a site. One that holds `train` and `test` brings its own test set."""
     trains, own_tests = zip(*map(_train_and_test, folders), strict=True)
@@ -83,7 +86,7 @@ def read_image_folders(
     count = sum(map(len, listed[: len(trains)]))
 
     notes.append(f"Read {count:,} images in {len(set(labels[:count])):,} classes.")
-    _, shape = own_and_common_shapes(paths, count, settings, notes)
+    _, shape = own_and_common_shapes(paths, count, settings, notes, shape)
     train, test = train_and_test_examples(paths, shape, labels, count, settings, notes)
     return Source(
         train=train,
@@ -96,16 +99,18 @@ def read_image_folders(
 
 
 def own_and_common_shapes(
-    paths: Sequence[Path], count: int, settings: DataSettings, notes: list[str]
+    paths: Sequence[Path],
+    count: int,
+    settings: DataSettings,
+    notes: list[str],
+    trained: _ImageShape | None = None,
 ) -> tuple[list[_ImageShape], _ImageShape]:
-    """Return each image's shape, and the one that the first `count` suggest for all."""
+    """Return each image's shape, and a trained model's or else what the first `count` suggest."""
     shapes = each_file(paths, _shape)
-    shape = _common_shape(shapes[:count], settings.image_size)
+    shape = trained or _common_shape(shapes[:count], settings.image_size)
     if changed := sum(own[1:] != shape[1:] for own in shapes):
-        notes.append(
-            f"{changed:,} images are scaled and cropped to {shape[1]}×{shape[2]}. "
-            "data.image_size sets that size."
-        )
+        advice = "" if trained else " data.image_size sets that size."
+        notes.append(f"{changed:,} images are scaled and cropped to {shape[1]}×{shape[2]}.{advice}")
     return shapes, shape
 
 

@@ -52,7 +52,10 @@ def images_beside_masks(folder: Path) -> Path:
 
 
 def read_mask_folders(
-    folders: Sequence[Path], tests: Sequence[Path], settings: DataSettings
+    folders: Sequence[Path],
+    tests: Sequence[Path],
+    settings: DataSettings,
+    shape: tuple[int, ...] | None = None,
 ) -> Source:
     """Read each folder as a site, with a mask as each image's target."""
     trains, own_tests = zip(*each(folders, _train_and_test), strict=True)
@@ -64,7 +67,7 @@ def read_mask_folders(
     paths, count = [image for image, _ in pairs], sum(map(len, listed[: len(trains)]))
 
     notes.append(f"Read {count:,} images, each with its mask.")
-    shapes, shape = images.own_and_common_shapes(paths, count, settings, notes)
+    shapes, shape = images.own_and_common_shapes(paths, count, settings, notes, shape)
     needed = 9 * len(pairs) * shape[1] * shape[2]
     memory.require(needed, f"Reading {len(pairs):,} masks", "Lower data.image_size.")
     masks = images.each_file(range(len(pairs)), lambda row: _read(*pairs[row], shapes[row], shape))

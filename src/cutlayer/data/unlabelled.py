@@ -44,7 +44,7 @@ class Unlabelled:
 class _Arranged:
     """This reader gives another's rows with their axes in this order, and in this shape."""
 
-    reader: Reader
+    reader: Array | Reader
     order: tuple[int, ...]
     shape: tuple[int, ...]
 
@@ -111,6 +111,13 @@ def read_arrays(
         examples = checked_examples(origin, x, np.zeros(x.shape[:1]))
     else:
         examples = _examples(data, shape, collate)
+    return arranged(examples, shape, channels_moved, dtype)
+
+
+def arranged(
+    examples: Examples, shape: tuple[int, ...], channels_moved: bool | None, dtype: str
+) -> Unlabelled:
+    """Give the examples' inputs the axes that the run's had."""
     count = len(examples.y)
     if examples.is_collated or examples.inputs is not None:
         if not examples.is_collated and examples.x.shape[1:] != shape:
@@ -163,7 +170,7 @@ def _axis_order(
     stored = examples.x.shape[1:]
     kept = tuple(range(len(stored)))
     given = (1, 2, 0) if examples.layout == "channels moved" else kept
-    moved = (given[-1], *given[:-1])
+    moved = (given[-1], *given[:-1]) if len(given) > 2 else given  # a grey image has none to move
     orders = {None: [kept], True: [moved, given], False: [given, kept]}[channels_moved]
     for order in orders:
         found = tuple(stored[axis] for axis in order)
@@ -176,21 +183,35 @@ def _axis_order(
     raise InputError(f"{examples.origin} has rows of shape {found}, and the model takes {shape}.")
 
 
+def _has_channels_last(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 3 and shape[0] not in (1, 3)
+
+
+def image_shape(path: Path, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the (channels, height, width) in which to read images for rows of this shape."""
+    # A user's own model may take grey images with no channel axis, or channels last.
+    pixels = (shape[-1], *shape[:-1]) if _has_channels_last(shape) else shape
+    pixels = (1, *shape) if len(shape) == 2 else pixels
+    if len(pixels) != 3 or pixels[0] not in (1, 3):
+        raise InputError(f"{path} is not an .npz file, and this run was trained on arrays.")
+    return pixels
+
+
+def in_model_order(images: Array | Reader, shape: tuple[int, ...]) -> Reader:
+    return _Arranged(images, (1, 2, 0) if _has_channels_last(shape) else (0, 1, 2), shape)
+
+
 def _read_images(path: Path, shape: tuple[int, ...]) -> Unlabelled:
     from cutlayer.data.images import ImageFiles, files_under, is_image
     from cutlayer.data.mask_folders import images_beside_masks
 
-    # A user's own model may take grey images with no channel axis, or channels last.
-    last = len(shape) == 3 and shape[0] not in (1, 3)
-    read = (1, *shape) if len(shape) == 2 else (shape[-1], *shape[:-1]) if last else shape
-    if len(read) != 3 or read[0] not in (1, 3):
-        raise InputError(f"{path} is not an .npz file, and this run was trained on arrays.")
+    pixels = image_shape(path, shape)
     found = files_under(images_beside_masks(path)) if path.is_dir() else [path]
     if not (images := list(filter(is_image, found))):
         raise InputError(f"{path} holds no image. Give image files, a folder, or an .npz file.")
     skipped = len(found) - len(images)
     notes = [f"{path.name}: skipped {skipped:,} file(s) that are not images."] if skipped else []
-    files = _Arranged(ImageFiles(images, read), (1, 2, 0) if last else (0, 1, 2), shape)
+    files = in_model_order(ImageFiles(images, pixels), shape)
     return Unlabelled(files, {"file": list(map(str, images))}, notes)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,14 @@ _SCORING_BATCH_BYTES = 16_000_000
 
 
 @dataclass(frozen=True)
+class Inheritance:
+    """This is what a run owes to the earlier runs from whose model it starts."""
+
+    notes: Sequence[str] = ()
+    accounts: Sequence[dict[str, Any]] = ()  # of the privacy that each spent, the oldest first
+
+
+@dataclass(frozen=True)
 class Job:
     network: Network
     partition: Partition
@@ -29,6 +37,7 @@ class Job:
     local: tuple[str, ...] = ()  # the tensors of a client's part that a visit does not exchange
     pooled: bool = False  # one client holds every row
     shares_server: bool = False  # all the clients train against one server part
+    inherited: Inheritance = field(default_factory=Inheritance)
 
     @property
     def device(self) -> torch.device:

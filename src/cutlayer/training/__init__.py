@@ -3,6 +3,7 @@
 from cutlayer.training.analysis import Analysis, Findings, Observer, TrainedRun
 from cutlayer.training.backends import Backend, RayBackend, Workers
 from cutlayer.training.checkpoint import Progress
+from cutlayer.training.earlier_run import EarlierRun
 from cutlayer.training.folder import RunFolder
 from cutlayer.training.inputs import Inputs, settings_faults
 from cutlayer.training.run import check_run, train_run
@@ -11,6 +12,7 @@ from cutlayer.training.trainer import Trainer
 __all__ = [
     "Analysis",
     "Backend",
+    "EarlierRun",
     "Findings",
     "Inputs",
     "Observer",

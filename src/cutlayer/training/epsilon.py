@@ -13,7 +13,7 @@ from cutlayer.methods import fedavg
 from cutlayer.methods.aggregators import EqualMean, WeightedMean
 from cutlayer.methods.own import OwnMethod
 from cutlayer.privacy.accounting import Steps, epsilon_of, gaussian_epsilon
-from cutlayer.training.dp_sgd.guarantee import guarantee_of, rounded_up
+from cutlayer.training.dp_sgd.guarantee import guarantee_of, rounded_up, with_earlier_runs
 from cutlayer.training.releases import Cover, Release, releases_of
 from cutlayer.training.trainer import Trainer
 
@@ -39,10 +39,13 @@ def privacy_of(trainer: Trainer, rounds: int, kept_to_the_plan: bool) -> dict[st
     else:
         found = _for_a_client(trainer, rounds, kept_to_the_plan, releases)
     is_seeded = not (privacy.secret_noise or experiment.data.source == AT_SITES)
-    if found["epsilon"] is not None and is_seeded:
-        found["reason"] += _SEEDED
+    accounts = trainer.job.inherited.accounts
+    found = with_earlier_runs(found, accounts) if accounts else found
+    was_seeded = any(own.get("seeded") for own in accounts)
+    if found["epsilon"] is not None and (is_seeded or was_seeded):
+        found["reason"] += _SEEDED if is_seeded else _SEEDED.replace("This", "An earlier", 1)
     return found | {
-        "seeded": is_seeded,
+        "seeded": is_seeded or was_seeded,
         "secure_aggregation": privacy.secure_aggregation,
         "releases": [one._asdict() | {"cover": one.cover.value} for one in releases],
     }

@@ -27,6 +27,8 @@ from cutlayer.models import (
 from cutlayer.sampling import draws
 from cutlayer.tasks import loss_faults
 from cutlayer.tasks.custom import OwnLoss
+from cutlayer.training.earlier_run import EarlierRun
+from cutlayer.training.folder import RunFolder
 from cutlayer.training.machine import device_faults
 from cutlayer.user_code import file_in, imported
 
@@ -40,7 +42,8 @@ class ModelFiles:
     @classmethod
     def of(cls, model: ModelSettings) -> Self:
         """Gather them once the model has been built, so that its file's imports are known."""
-        files = {"weights": Path(model.weights).read_bytes()} if model.weights else {}
+        weights = _with_first_weights(model).weights
+        files = {"weights": Path(weights).read_bytes()} if weights else {}
         if code := file_in(model.name):
             loaded = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
             paths = {code, *(Path(own["__file__"]) for own in loaded if own.get("__file__"))}
@@ -54,7 +57,7 @@ class ModelFiles:
     def located(self, model: ModelSettings) -> ModelSettings:
         """Return the settings with the paths that the files have on this machine."""
         here, moved = Path(self._unpacked.name), {}
-        if model.weights:
+        if "weights" in self.files:
             moved["weights"] = str(here / "weights")
         if code := file_in(model.name):
             moved["name"] = f"{here / 'code' / code.name}:{str(model.name).rpartition(':')[2]}"
@@ -68,6 +71,12 @@ class ModelFiles:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)
         return folder
+
+
+def _with_first_weights(model: ModelSettings) -> ModelSettings:
+    if not model.start_from:
+        return model
+    return model.model_copy(update={"weights": str(RunFolder(Path(model.start_from)).model)})
 
 
 def settings_faults(experiment: Experiment) -> Iterator[Fault]:
@@ -95,6 +104,7 @@ class Inputs:
     collate: Callable[[list[Any]], Any] | None = None
     _read: dict[str, Source] = field(default_factory=dict)
     _model_files: ModelFiles | None = None
+    _earlier: dict[str, EarlierRun] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         def are_functions(items: Any) -> bool:
@@ -150,15 +160,25 @@ class Inputs:
             self._read[settings.reading] = read_source(settings, *given)
         return self._read[settings.reading]
 
+    def earlier(self, settings: ModelSettings) -> EarlierRun | None:
+        """Return the run that `model.start_from` names, if it names one."""
+        if not (path := settings.start_from):
+            return None
+        if path not in self._earlier:
+            self._earlier[path] = EarlierRun.read(Path(path))
+        return self._earlier[path]
+
     def packed(self, experiment: Experiment, shares_disk: bool) -> Self:
         """Return all that another process needs for any experiment that reads these files."""
         read = {experiment.data.reading: self.source(experiment.data)}
+        self.earlier(experiment.model)
         files = None if shares_disk else ModelFiles.of(experiment.model)
         return replace(self, data=None, test=None, callbacks=None, _read=read, _model_files=files)
 
     def located(self, settings: ModelSettings) -> ModelSettings:
         """Return the settings with the paths that the model's files have on this machine."""
-        return self._model_files.located(settings) if self._model_files else settings
+        files = self._model_files
+        return files.located(settings) if files else _with_first_weights(settings)
 
     def module(self, settings: ModelSettings, federation: Federation, seed: int) -> nn.Module:
         """Build or copy a model that nobody else holds."""

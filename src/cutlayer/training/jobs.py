@@ -7,8 +7,9 @@ import torch
 
 from cutlayer import memory
 from cutlayer.config import Experiment, TrainSettings
-from cutlayer.data import Federation, federate
+from cutlayer.data import Federation, Source, federate
 from cutlayer.engines import Job
+from cutlayer.engines.job import Inheritance
 from cutlayer.engines.link import size_of
 from cutlayer.errors import InputError
 from cutlayer.methods import Method
@@ -16,6 +17,7 @@ from cutlayer.methods.method import Placement, plain_update
 from cutlayer.methods.registry import aggregator_of
 from cutlayer.models import Partition, pretrained, split
 from cutlayer.models.tensors import named_tensors
+from cutlayer.training.alignment import aligned, weights_notes
 from cutlayer.training.compatibility import fit_model, fit_task
 from cutlayer.training.dp_sgd import under_dp_sgd
 from cutlayer.training.inputs import Inputs
@@ -31,7 +33,13 @@ def federation_for(
     experiment: Experiment, inputs: Inputs, fold: int = 0
 ) -> tuple[Experiment, Federation]:
     source = inputs.source(experiment.data)
-    experiment = with_task(experiment, source)
+    if earlier := inputs.earlier(experiment.model):
+        experiment = earlier.taken_over(experiment)
+    experiment, federation = _federated(with_task(experiment, source), source, fold)
+    return experiment, aligned(federation, source, experiment, earlier) if earlier else federation
+
+
+def _federated(experiment: Experiment, source: Source, fold: int) -> tuple[Experiment, Federation]:
     if not (source.train.is_text and pretrained.is_pretrained(experiment.model.name)):
         return experiment, federate(source, experiment, fold)
     source, model = tokenised(source, experiment.model)
@@ -45,12 +53,24 @@ def uncut_job(experiment: Experiment, rows: Federation, inputs: Inputs) -> tuple
     train = _with_defaults(experiment.train, len(rows.clients))
     if experiment.privacy.uses_dp_sgd and train.optimizer == "sgd":  # it depends on the noise
         train = train.model_copy(update={"lr": experiment.train.lr})
-    model, network, rows = fit_model(experiment, rows, inputs)
+    inherited = _inheritance(experiment.changed({"data": rows.settings}), rows, inputs)
+    try:
+        model, network, rows = fit_model(experiment, rows, inputs)
+    except InputError as error:  # an earlier run's weights are loaded as `model.weights` is
+        key = "model.start_from:" if experiment.model.start_from else "model.weights:"
+        raise InputError(*(own.replace("model.weights:", key) for own in error.faults)) from error
     task, rows = fit_task(train, network, rows, inputs)
     job = Job(network, Partition.uncut(network), rows, task, plain_update(experiment))
+    job = replace(job, inherited=inherited)
     return experiment.model_copy(
         update={"data": rows.settings, "model": model, "train": train}
     ), job
+
+
+def _inheritance(experiment: Experiment, rows: Federation, inputs: Inputs) -> Inheritance:
+    if earlier := inputs.earlier(experiment.model):
+        return earlier.inheritance(experiment)
+    return Inheritance(tuple(weights_notes(experiment, rows)) if experiment.model.weights else ())
 
 
 def under_method(method: Method, experiment: Experiment, job: Job) -> tuple[Experiment, Job]:
@@ -98,7 +118,7 @@ def _with_defaults(train: TrainSettings, clients: int) -> TrainSettings:
 
 
 def job_notes(experiment: Experiment, job: Job) -> Iterator[str]:
-    yield from job.federation.notes
+    yield from (*job.federation.notes, *job.inherited.notes)
     classes, partition = job.federation.classes, job.partition
     if classes != list(range(len(classes))):
         labels = [*map(repr, classes[:12]), "..."] if classes[12:] else map(repr, classes)

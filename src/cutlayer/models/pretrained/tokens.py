@@ -1,5 +1,6 @@
 """This module turns texts into rows of token ids, padded on the right with `PADDING`."""
 
+import copy
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
@@ -67,6 +68,17 @@ class Tokeniser:
         rows = [row[: max_tokens + 1] for row in whole]
         x, y = _padded([row[:-1] for row in rows]), _padded([row[1:] for row in rows])
         return x, y, sum(len(row) > max_tokens + 1 for row in whole)
+
+    def save_alone(self, path: Path, max_tokens: int) -> None:
+        """Write a file from which the tokenizers package alone gives a classifier's ids."""
+        if (alone := copy.deepcopy(getattr(self.wrapped, "backend_tokenizer", None))) is not None:
+            alone.no_padding()
+            alone.enable_truncation(max_tokens)
+            texts = ["Ça va? It's 9:30,  OK.", "A b " * max_tokens]
+            if [one.ids for one in alone.encode_batch(texts)] == self._encoded(texts, max_tokens):
+                alone.save(str(path))
+                return
+        raise InputError("This model's tokeniser does not work without transformers.")
 
     def _special_token(self, *names: str) -> list[int]:
         """Return a list with the first of these special tokens that it has, if it has any."""

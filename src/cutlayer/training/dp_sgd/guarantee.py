@@ -39,6 +39,8 @@ def guarantee_of(trainer: Trainer, releases: Sequence[Release]) -> dict[str, Any
         "honest_sites": honest,
         "default_lr": default_lr(trainer.experiment, trainer.job, plan.mechanisms),
     }
+    if accounts := trainer.job.inherited.accounts:
+        found["earlier"] = list(accounts)
     if not math.isfinite(epsilon):
         return found | {"reason": _NO_NOISE}
     against = "against the coordinator and anyone who sees the model"
@@ -80,8 +82,37 @@ def rounded_up(epsilon: float) -> str:
     return f"{math.ceil(epsilon / unit - 1e-9) * unit:g}"
 
 
+def with_earlier_runs(
+    found: Mapping[str, Any], accounts: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """Count the runs whose model this one starts from, as any of its rows may have been theirs."""
+    own = found["epsilon"]
+    total = {**found, "earlier": list(accounts), "epsilon_alone": own}
+    if own is None:
+        return total
+    epsilon = None if found["unit"] == "client" else composition([total], "")["epsilon"]
+    if epsilon is None:
+        reason = (
+            "There is no ε: the run starts from a model whose training has none that composes "
+            f"with it. For a {found['unit']} that no earlier run had, ε = {rounded_up(own)} at "
+            f"δ = {found['delta']:g} against anyone who sees the model."
+        )
+        return total | {"epsilon": None, "epsilon_coordinator": None, "reason": reason}
+    runs = [*accounts, found]
+    delta, hides = min(r["delta"] for r in runs), all(r["epsilon_coordinator"] for r in runs)
+    reason = (
+        f"With the {len(accounts)} earlier run(s) that the model starts from, ε = "
+        f"{rounded_up(epsilon)} at δ = {delta:g} against anyone who sees the model. "
+        f"This run alone: {found['reason']}"
+    )
+    total |= {"epsilon": epsilon, "epsilon_coordinator": epsilon if hides else None}
+    return total | {"delta": delta, "reason": reason}
+
+
 def composition(runs: Sequence[Mapping[str, Any] | None], what: str) -> dict[str, Any]:
     """Compose runs on the same rows, from the `privacy` of each. None is a run without one."""
+    earlier = {own["run"]: own for run in runs if run for own in run.get("earlier", ())}
+    runs = [*earlier.values(), *runs]
     known = [run for run in runs if run and run.get("unit") in ("row", "group")]
     units, delta = {run["unit"] for run in known}, min(run["delta"] for run in known)
     found = {"unit": min(units), "epsilon": None, "delta": delta, "runs": len(runs)}
