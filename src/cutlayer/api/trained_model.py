@@ -52,7 +52,8 @@ class TrainedModel:
         experiment = load_grid(folder.experiment, changes).cells[0].experiment
         if model is None and experiment.model.name == IN_MEMORY:
             raise InputError(
-                "This run was handed its model as an object. Pass it again in Python, as model=..."
+                "This run was handed its model as an object. Pass it again, as "
+                "cutlayer.predict(..., model=...), or likewise to evaluate or export."
             )
         return cls(result, folder, experiment, folder.read_recipe(), weights, model)
 
