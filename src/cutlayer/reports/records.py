@@ -16,6 +16,7 @@ from cutlayer.errors import InputError
 from cutlayer.search.sweep import SweepFolder
 from cutlayer.tasks import metrics_by_name
 from cutlayer.training import RunFolder, storage
+from cutlayer.training.small_tables import decay_for
 
 _CURVES = ("round", "train_loss", "bytes_up", "bytes_down")
 
@@ -124,7 +125,10 @@ def group(records: Sequence[Record]) -> list[Group]:
     # DP-SGD's default rate follows from the number of training rows, and so from the seed.
     rates = [(r, r.summary.get("privacy", {}).get("default_lr")) for r in records if r.complete]
     by_default = rates and all(record.settings.get("train.lr") == lr for record, lr in rates)
-    of_seed = ("seed", "train.lr") if by_default else ("seed",)
+    of_seed = ["seed", *["train.lr"] * bool(by_default)]
+    decays = [(r, decay_for(r.summary["train_rows"])) for r in records if r.complete]
+    if decays and all(record.settings["train.weight_decay"] == own for record, own in decays):
+        of_seed.append("train.weight_decay")  # and so does a small table's
     keys = [key for key in varying_keys(records) if key not in of_seed]
 
     def kinds(among: Sequence[str]) -> int:

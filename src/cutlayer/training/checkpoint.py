@@ -93,6 +93,8 @@ class Identity:
         """Fill in the defaults that this run began with, which a machine or a command set."""
         keys = ["train.threads", "data.holdout", *["train.lr"] * experiment.privacy.uses_dp_sgd]
         unset = [key for key in keys if experiment.flat()[key] is None]
+        if "weight_decay" not in experiment.train.model_fields_set:  # a small table has its own
+            unset.append("train.weight_decay")
         return experiment.changed({key: self.settings[key] for key in unset})
 
     def differences(self, now: "Identity") -> Iterator[str]:

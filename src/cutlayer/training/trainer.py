@@ -23,6 +23,7 @@ from cutlayer.training.early_stopping import is_out_of_patience, judged, monitor
 from cutlayer.training.evaluation import Evaluation
 from cutlayer.training.inputs import Inputs
 from cutlayer.training.jobs import federation_for, require_memory, uncut_job, under_method
+from cutlayer.training.small_tables import small_table_defaults
 
 Metrics = dict[str, Any]  # a line of `metrics.jsonl`
 # It is given a state and a round's index, and returns the visits that it made and the new state.
@@ -42,8 +43,11 @@ class Trainer:
     def of(cls, experiment: Experiment, inputs: Inputs) -> Self:
         """Read the data and build the model. Call this inside `machine.repeatable`."""
         method = inputs.method_of(experiment)
-        uncut = uncut_job(*federation_for(experiment, inputs), inputs)
-        return cls.on(method, *under_method(method, *uncut))
+        experiment, rows = federation_for(experiment, inputs)
+        if rows.tables:
+            defaults = small_table_defaults(experiment, sum(rows.sizes.values()))
+            experiment = experiment.changed(defaults)
+        return cls.on(method, *under_method(method, *uncut_job(experiment, rows, inputs)))
 
     @classmethod
     def on(
