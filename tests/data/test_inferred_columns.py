@@ -77,6 +77,7 @@ def test_a_first_row_like_the_others_is_no_header(rows):
     ("name", "cells", "fate"),
     [
         ("PassengerId", range(1, 41), "left out"),
+        ("passengerid", range(1, 41), "left out"),
         ("CASEID", AMOUNTS.cumsum(), "left out"),
         ("who", [f"Person {n}" for n in range(40)], "left out"),
         ("year", range(1980, 2020), "warned of"),
@@ -93,6 +94,14 @@ def test_only_a_plain_id_is_left_out(name, cells, fate):
     assert ("looks like an id" in said(source)) == (fate == "warned of")
     assert name in with_column(name, cells, infer_columns=False).train.table
     assert name in with_column(name, cells, categorical=name).train.table
+
+
+def test_a_last_row_of_totals_is_left_out():
+    rows = [["ward", "age", "sick"], *(["ab"[n % 2], 30 + n % 7, n % 2] for n in range(12))]
+    source = read(save("sums.csv", [*rows, ["Total:", 400, 6]]))
+    assert source.usable.tolist() == [True] * 12 + [False]
+    assert "'Total:', is taken for a total" in said(source)
+    assert read(save("kinds.csv", [*rows, ["total", 31, 1], ["total", 35, 0]])).usable.all()
 
 
 def test_a_run_from_before_the_setting_resumes_with_its_id_and_predicts():

@@ -87,3 +87,9 @@ def test_a_file_that_is_cut_short_is_refused(kind):
     for kept in 10, len(content) // 2, len(content) * 3 // 4:
         with pytest.raises(InputError, match=r"is not a readable (SPSS|Stata) file"):
             read(save("cut.bin", content[:kept]))
+
+
+def test_a_value_label_that_crashes_the_library_is_refused():
+    content = Path(written("sav", variable_value_labels={"ward": {"a": "Acute"}})).read_bytes()
+    with pytest.raises(InputError, match="is not a readable SPSS file"):
+        read(save("bad.sav", content.replace(b"a       \x05Acute", b"\x9d       \x05Acute")))

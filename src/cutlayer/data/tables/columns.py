@@ -17,6 +17,7 @@ from cutlayer.data.tables.roles import Roles, listing
 from cutlayer.errors import InputError
 
 _LARGEST, _MOST_CODES = 1e100, 10
+_TOTAL = r"(?i)^((grand )?totals?|sum|summe|gesamt|totale|average|mean):?$"
 _ORDERINGS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 _ADVICE = "Mend it, add it to data.missing, or list the column in data.categorical or data.ignore."
 
@@ -26,7 +27,7 @@ class ColumnParser:
 
     def __init__(self, grid: CellGrid, settings: DataSettings) -> None:
         self.grid, self._settings, self.notes = grid, settings, list(grid.notes)
-        self.inferred: list[str] = []  # columns whose kind rests on `data.infer_columns`
+        self.inferred: list[str] = []  # columns whose reading rests on `data.infer_columns`
 
     def present(self, name: str) -> pl.Series:
         """Return its text or its value labels, with null where missing."""
@@ -48,6 +49,18 @@ class ColumnParser:
         """Empty the left-out rows, such as totals, so that they decide no column's kind."""
         columns = (cells.blanked(c, rows) if c.name in names else c for c in self.grid.cells)
         self.grid = replace(self.grid, cells=pl.DataFrame(list(columns)))
+
+    def blank_totals(self) -> None:
+        """Empty the last row if it sums up the others. With no label, it is then left out."""
+        last = pl.Series(self.grid.cells.row(-1), dtype=pl.String)
+        if not self._settings.infer_columns or not cells.is_numeric(last).any():
+            return
+        first = self.grid.cells.to_series(last.is_not_null().arg_true()[0])
+        totals = first.str.contains(_TOTAL).fill_null(False)
+        if totals[-1] and totals.sum() == 1:
+            self._note(f"the last row, {first[-1]!r}, is taken for a total of the others.")
+            self.inferred.append(first.name)
+            self.blank(totals, self.grid.cells.columns)
 
     def column(self, name: str, kind: ColumnKind | None = None) -> pl.Series:
         """Parse a column as this kind, or else as its cells suggest. Its type tells which."""

@@ -43,7 +43,8 @@ def _sections(source: Source, loss: str) -> Iterator[str]:
     if source.train.table is None:
         return
     sizes = [*(source.files or {}).values()]
-    yield from (_left_out(own) for own in source.inferred_columns if own not in source.train.table)
+    used = [*source.train.table.columns, *(form.outcomes if form else ())]
+    yield from (_left_out(name) for name in source.inferred_columns if name not in used)
     for column in source.train.table:
         if looks_like_id(column, sizes) or _is_personal(column):
             yield _left_out(column.name)

@@ -31,7 +31,11 @@ def is_plainly_id(column: pl.Series, sizes: Sequence[int]) -> bool:
         # Where a rare remark is all that a column holds, its presence may tell something.
         is_full = len(known) > len(column) / 2
         return is_full and _are_keys(values) and known.n_unique() > 0.9 * len(known)
-    return bool(_ID_NAME.search(column.name)) and _are_keys(values)
+    if not _are_keys(values):
+        return False
+    # "passengerid" ends as "paid" does, so it takes numbers with hardly a gap.
+    is_count = np.ptp(values.to_numpy()) < 1.1 * len(values)
+    return bool(_ID_NAME.search(column.name) or (is_count and column.name.lower().endswith("id")))
 
 
 def _of_largest_file(column: pl.Series, sizes: Sequence[int]) -> pl.Series:

@@ -1,6 +1,8 @@
 """This module reads the files of SPSS and Stata, with their value labels."""
 
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,7 +22,13 @@ def read_labelled(path: Path, is_spss: bool) -> CellGrid:
     """Keep the cells as codes, beside their labels. A value declared as missing becomes null."""
     import pyreadstat
 
-    read = partial(pyreadstat.read_sav if is_spss else pyreadstat.read_dta, output_format="polars")
+    program, reader = ("SPSS", "read_sav") if is_spss else ("Stata", "read_dta")
+    read, refusal = (
+        partial(getattr(pyreadstat, reader), output_format="polars"),
+        f"{path} is not a readable {program} file",
+    )
+    if _crashes(reader, path):
+        raise InputError(f"{refusal} (its list of variables is damaged).")
     try:
         _, about = read(str(path), metadataonly=True)
         require_size(path, about.number_rows or 0, about.number_columns)
@@ -35,13 +43,19 @@ def read_labelled(path: Path, is_spss: bool) -> CellGrid:
         ValueError,
         OverflowError,
     ) as error:
-        program = "SPSS" if is_spss else "Stata"
-        raise InputError(f"{path} is not a readable {program} file ({describe(error)}).") from error
+        raise InputError(f"{refusal} ({describe(error)}).") from error
     # As doubles, Stata's floats would gain digits that nobody entered.
     singles = [name for name, kind in about.readstat_variable_types.items() if kind == "float"]
     frame = frame.cast({name: pl.Float32 for name in singles if frame[name].dtype.is_float()})
     labels = {fold(name): _by_code(own) for name, own in about.variable_value_labels.items()}
     return replace(frame_grid(path, frame), value_labels=labels)
+
+
+def _crashes(reader: str, path: Path) -> bool:
+    """Try the header in another process, since a damaged one can crash the library's C code."""
+    code = f"pyreadstat.{reader}(sys.argv[1], metadataonly=True, output_format='dict')"
+    command = [sys.executable, "-P", "-c", f"import sys, pyreadstat; {code}", str(path)]
+    return subprocess.run(command, capture_output=True, check=False).returncode not in (0, 1)
 
 
 def _by_code(labels: dict[Any, str]) -> dict[str, str]:

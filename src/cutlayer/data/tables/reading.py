@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -71,6 +71,9 @@ def read_tables(paths: Sequence[Path], tests: Sequence[Path], settings: DataSett
         [ColumnParser(grid, settings) for grid in own] for own in (grids, test_grids)
     )
 
+    for file in *files, *test_files:
+        file.blank_totals()
+
     # Together, so that a class is spelt alike in both.
     outcomes = read_outcomes([*files, *test_files], roles, settings, schema)
     usable, count = outcomes.usable, sum(map(len, grids))
@@ -127,7 +130,7 @@ def read_tables(paths: Sequence[Path], tests: Sequence[Path], settings: DataSett
         ids=ids,
         texts=train.x if roles.text else None,
         schema=schema,
-        inferred_columns=(*unused, *(name for file in files for name in file.inferred)),
+        inferred_columns=tuple(dict.fromkeys(chain(unused, *(file.inferred for file in files)))),
     )
 
 
