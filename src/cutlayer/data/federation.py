@@ -57,6 +57,7 @@ class Federation:
     output_count: int | None = None  # under the user's own loss
     groups: Array | None = None  # for each row, a whole number that stands for its `data.group`
     has_public_classes: bool = False  # a schema lists them, or they are a named set's
+    has_fixed_encoding: bool = False  # it is an earlier model's
     # At a coordinator, whose rows are made up: how many groups each site trains on.
     group_counts: dict[str, int] = field(default_factory=dict)
 
@@ -142,7 +143,7 @@ class Federation:
         A table keeps its features, so that the model fits, but owes nothing else to the others.
         """
         few = replace(self, clients={name: self.clients[name] for name in names})
-        if not self.tables or self.settings.schema:
+        if not self.tables or self.settings.schema or self.has_fixed_encoding:
             return few
         few = few.encoded()
         trained = np.concatenate([client.train for client in few.clients.values()])
