@@ -33,6 +33,7 @@ _FLOAT = r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
 _GROUPED = r"[-+]?[1-9]\d{0,2}(%s\d{3})+(%s\d*)?"
 _UNIT = "[$€£¥%]"
 _TIME = r"(?:[ T](\d{1,2}):(\d\d)(?::(\d\d)(?:\.\d+)?)?(?:Z|([-+]\d\d:?\d\d))?)?"
+_DURATION = r"(-)?(?:(\d+):([0-5]\d)|(\d+)):([0-5]\d(?:[.,]\d+)?)"
 _DATES = {
     "ymd": r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)",
     "dmy": r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})",
@@ -107,9 +108,10 @@ class Model:
             return _array_inputs(np.asarray(rows), description["array"], description["graph"])
         if "text" in description:
             return self._token_ids(rows)
-        table, spec = rows if isinstance(rows, Table) else Table(rows), description["table"]
-        features = [own for c in spec["columns"] for own in _features(table, c, spec, self.notes)]
-        return np.stack(features, axis=1).astype(description["graph"]["dtype"])
+        table = rows if isinstance(rows, Table) else Table(rows)
+        return features(table, description["table"], self.notes).astype(
+            description["graph"]["dtype"]
+        )
 
     def _batches(self, rows: Any) -> Iterator[Any]:
         x = self.encode(rows)
@@ -141,6 +143,11 @@ class Model:
         if threshold is not None:
             found["decision"] = classes[(chances[:, 1] >= threshold).astype(np.int64)]
         return found
+
+
+def features(table: Table, spec: Any, notes: list[str]) -> Any:
+    each = (_features(table, column, spec, notes) for column in spec["columns"])
+    return np.stack([feature for own in each for feature in own], axis=1).astype(float)
 
 
 def _features(table: Table, column: Any, spec: Any, notes: list[str]) -> Iterator[Any]:
@@ -215,6 +222,8 @@ def _marks(readings: Sequence[Mapping[str, float]]) -> set[str]:
 
 
 def _numbers(table: Table, name: str, cells: list[str], spec: Any) -> list[float | None]:
+    if any(re.fullmatch(_DURATION, own, re.ASCII) for own in cells):
+        return _durations(table, name, cells)
     readings, mark = _readings(cells), spec["decimal"]
     unclear = [row for row, own in enumerate(readings) if len(set(own.values())) > 1]
     if unclear and not mark:
@@ -226,6 +235,24 @@ def _numbers(table: Table, name: str, cells: list[str], spec: Any) -> list[float
             cause = "may have a decimal mark or a thousands mark. Say which with --decimal"
             raise table.fault(name, unclear[0], cause)
     return [own.get(mark or ".", next(iter(own.values()), None)) for own in readings]
+
+
+def _durations(table: Table, name: str, cells: list[str]) -> list[float | None]:
+    """Read h:mm:ss and m:ss as seconds."""
+    values: list[float | None] = []
+    for row, cell in enumerate(cells):
+        if not (parts := re.fullmatch(_DURATION, cell, re.ASCII)):
+            if cell:
+                raise table.fault(name, row, "is not a duration, as other cells are")
+            values.append(None)
+            continue
+        hours, minutes, seconds = parts[2] or 0, parts[3] or parts[4], parts[5].replace(",", ".")
+        total = float(seconds) + 60 * float(minutes) + 3600 * float(hours)
+        values.append(-total if parts[1] else total)
+    short = [row for row, cell in enumerate(cells) if cell.count(":") == 1]
+    if 0 < len(short) < sum(map(bool, cells)) and all((values[r] or 0) < 24 * 60 for r in short):
+        raise table.fault(name, short[0], "may be hours and minutes. Write it as h:mm:ss")
+    return values
 
 
 def _days(table: Table, name: str, cells: list[str], spec: Any) -> list[float | None]:

@@ -1,6 +1,6 @@
 """This module gives a new run's rows the features and the classes of an earlier model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,7 +31,7 @@ def aligned(
     if bool(encoding) != bool(federation.tables):
         raise fault(f"only one of {earlier.path} and this run is on a table of features.")
     if encoding:
-        federation = _with_encoding(federation, encoding, earlier)
+        federation = _with_encoding(federation, encoding, earlier, source.inferred_columns)
     else:
         federation = _with_scaling(federation, source, earlier.summary["input_scaling"])
     if not earlier.classes:
@@ -71,7 +71,9 @@ def _with_scaling(
     return replace(federation, rows=rows, test=test, scaling=scaling)
 
 
-def _with_encoding(federation: Federation, encoding: Encoding, earlier: EarlierRun) -> Federation:
+def _with_encoding(
+    federation: Federation, encoding: Encoding, earlier: EarlierRun, inferred: Sequence[str]
+) -> Federation:
     form, own = federation.form, federation.encoding
     assert form
     assert own
@@ -80,12 +82,16 @@ def _with_encoding(federation: Federation, encoding: Encoding, earlier: EarlierR
             f"data.schema gives another encoding than {earlier.path} had. Use that run's schema, "
             "or leave data.schema out."
         )
-    given = {cells.fold(name) for name in form.columns if name not in form.outcomes}
+    # A column that has no other role, and is no feature, is empty.
+    data = federation.settings
+    roles = (*form.outcomes, *inferred, *(data.ignore or ()), data.site, data.group, data.id)
+    given = set(map(cells.fold, form.columns)) - {cells.fold(name) for name in roles if name}
     given |= set(map(cells.fold, own.columns))
     if lacking := [name for name in encoding.columns if cells.fold(name) not in given]:
         raise fault(
             f"the model of {earlier.path} needs the column {listing(lacking)}, which is not among "
-            "these features. Add it, even with empty cells, or train a new model."
+            "these features. Add it, even with empty cells. If it was left out, change data.ignore "
+            "or set data.infer_columns = false."
         )
     spellings = {cells.fold(name): name for name in encoding.columns}
     names = {name: spellings.get(cells.fold(name), name) for name in (*form.columns, *own.columns)}
@@ -122,7 +128,7 @@ def _changes(part: Examples, encoding: Encoding) -> Iterator[str]:
         yield f"The earlier model has no input for these, which are left out: {listing(added)}."
     for name, column in encoding.columns.items():
         if name not in table.columns:
-            yield f"Warning: {name!r} is empty or is no feature now, so every row lacks its value."
+            yield f"Warning: {name!r} is empty now, so the model gets no value of it."
         elif column.kind == "category":
             own = table[name].drop_nulls().cast(str)
             if len(new := own.filter(~own.is_in(column.categories))):
