@@ -84,6 +84,7 @@ def test_a_first_row_like_the_others_is_no_header(rows):
         ("patient_id", [n // 2 for n in range(40)], "warned of"),
         ("remark", [f"Remark {n}" if n % 2 else "" for n in range(40)], "warned of"),
         ("so far", AMOUNTS.cumsum(), "kept"),
+        ("price", np.random.default_rng(0).permutation(3000 + 40 * AMOUNTS.cumsum()), "kept"),
         ("paid", AMOUNTS.cumsum(), "kept"),
     ],
 )

@@ -55,6 +55,6 @@ def _are_keys(values: pl.Series, in_any_steps: bool = True) -> bool:
     if values.is_sorted() or values.is_sorted(descending=True):
         # A running total is in order too, but does not count in ones.
         return in_any_steps or bool((abs(np.diff(numbers)) == 1).mean() > 0.5)
-    # Amounts may all differ too, but then they are not close together.
-    span = numbers.max() - numbers.min()
-    return bool(span < max(len(values) ** 2 / 10, abs(numbers.min()) * 9))
+    # Amounts may all differ too, but then they are neither close together nor of one length.
+    lengths = {len(f"{end:.0f}") for end in (numbers.min(), numbers.max())}
+    return bool(np.ptp(numbers) < len(values) ** 2 / 10) or (len(lengths) == 1 and min(lengths) > 4)

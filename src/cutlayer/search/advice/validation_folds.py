@@ -14,6 +14,7 @@ from cutlayer.engines.eager import EagerEngine
 from cutlayer.errors import InputError
 from cutlayer.training import Inputs, Trainer
 from cutlayer.training.jobs import federation_for, uncut_job, under_method
+from cutlayer.training.small_tables import small_table_defaults
 
 _VALIDATION = 0.2
 
@@ -46,7 +47,11 @@ class ValidationFolds:
         return Trainer.on(method, experiment, *self._engines[key])
 
     def _uncut_job(self, fold: int) -> tuple[Experiment, Job]:
-        experiment, job = uncut_job(*federation_for(self._given, self._inputs, fold), self._inputs)
+        experiment, rows = federation_for(self._given, self._inputs, fold)
+        if rows.tables:  # as the advised run will have them
+            defaults = small_table_defaults(experiment, sum(rows.sizes.values()))
+            experiment = experiment.changed(defaults)
+        experiment, job = uncut_job(experiment, rows, self._inputs)
         clients = {
             name: Client(own.train, np.zeros(0, np.int64), own.validation, own.first_row)
             for name, own in job.federation.clients.items()
