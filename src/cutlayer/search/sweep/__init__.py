@@ -1,6 +1,6 @@
 """A sweep checks, tunes, trains and sums up many runs from one file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
@@ -25,9 +25,14 @@ from cutlayer.training.dp_sgd.guarantee import composition
 from cutlayer.training.machine import demand_of
 from cutlayer.training.run import versions
 
-__all__ = ["CellWork", "SweepFolder", "SweepObserver", "train_sweep"]
+__all__ = ["CellWork", "SweepCheck", "SweepFolder", "SweepObserver", "train_sweep"]
 
 _PROCESS_BYTES = 500_000_000  # the libraries alone
+
+# It gives the tuner from the summaries so far, since real sites show their task only by training.
+TunerOf = Callable[[Sequence[RunSummary]], Tuner]
+# It refuses what any cell would, or else says how many cells fit in memory at once.
+SweepCheck = Callable[[Grid, Inputs, SweepFolder, Sequence[Analysis]], tuple[int, TunerOf]]
 
 
 def train_sweep(
@@ -39,6 +44,7 @@ def train_sweep(
     work: CellWork,
     workers: int | None = None,
     pool: Pool | None = None,
+    check: SweepCheck | None = None,
 ) -> RunSummary:
     """Train every cell, on the pool or else locally. A failure is recorded, and the rest go on."""
     folder.require_usable(resume)
@@ -49,7 +55,7 @@ def train_sweep(
     # Whoever trains the cells, since the number of threads changes their rounding.
     threads = folder.threads() or max(1, torch.get_num_threads() // len(grid.cells))
     grid = replace(grid, cells=[_with_threads(cell, threads) for cell in grid.cells])
-    room, tuner = _check_sweep(grid, inputs, folder, work.analyses)
+    room, tuner_of = (check or _check_sweep)(grid, inputs, folder, work.analyses)
     with ExitStack() as held:
         held.enter_context(storage.owning(folder.path))
         folder.require_usable(resume)
@@ -60,10 +66,11 @@ def train_sweep(
         if pilots := tuning.pilots(grid):
             folder.begin(grid, pilots, threads)
             summaries = runner.train("tuning", pilots)
-            tried = tuning.tuning_rows(grid, pilots, summaries, tuner)
+            tried = tuning.tuning_rows(grid, pilots, summaries, tuner_of(summaries))
             cells = tuning.chosen_cells(grid, tried)
         folder.begin(grid, cells, threads)
-        summary = _summary(grid, folder, cells, runner.train("sweep", cells), tried, tuner.metric)
+        summaries = runner.train("sweep", cells)
+        summary = _summary(grid, folder, cells, summaries, tried, tuner_of(summaries).metric)
         if privacy := _privacy(folder):
             summary |= {"privacy": privacy, "notes": [*summary["notes"], privacy["reason"]]}
         folder.finish(summary)
@@ -135,7 +142,7 @@ def _privacy(folder: SweepFolder) -> dict[str, Any] | None:
 
 def _check_sweep(
     grid: Grid, inputs: Inputs, folder: SweepFolder, analyses: Sequence[Analysis]
-) -> tuple[int, Tuner]:
+) -> tuple[int, TunerOf]:
     """Refuse what any cell would. Return how many cells fit in memory at once, and the tuner."""
     baseline_of(grid)
     faults, tasks, most = list[str](), [], _PROCESS_BYTES
@@ -156,7 +163,7 @@ def _check_sweep(
     skewed = any(cell.experiment.data.imbalance > 1 for cell in grid.cells)
     # A sweep ranks by the AUC only when asked, so that a stored one keeps its ranking.
     tuner = Tuner.of(grid, tasks, skewed, among=metrics_by_name().keys() - {"auc"})
-    return max(1, memory.available() // most), tuner
+    return max(1, memory.available() // most), lambda _: tuner
 
 
 def _representatives(grid: Grid, folder: SweepFolder) -> list[Cell]:

@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -44,8 +44,8 @@ class CellWork:
         self, inputs: Inputs, experiment: Experiment, path: Path, observer: Observer
     ) -> RunSummary:
         def train(own: Experiment, folder: Path) -> RunSummary:
-            analyses = self.analyses if folder == path else ()
-            return train_run(own, inputs, RunFolder(folder), True, observer, analyses)
+            work = self if folder == path else replace(self, analyses=())
+            return work.train(own, inputs, RunFolder(folder), observer)
 
         try:
             summary = cross_validated(experiment, path, train, observer)
@@ -56,6 +56,12 @@ class CellWork:
         if self.afterwards:
             self.afterwards(path)
         return summary
+
+    def train(
+        self, experiment: Experiment, inputs: Inputs, folder: RunFolder, observer: Observer
+    ) -> RunSummary:
+        """Train or resume a cell, or one of its folds, which is given no analyses."""
+        return train_run(experiment, inputs, folder, True, observer, self.analyses)
 
     def is_done(self, experiment: Experiment, summary: RunSummary) -> bool:
         """Say whether to skip a run. One that diverged would again. One that failed is retried."""
