@@ -37,6 +37,8 @@ def test_each_arm_is_the_run_that_it_stands_for():
     }
     for arm, changes in by_hand.items():
         rows = slice(None) if arm == "left_out" else held_out
+        if arm != "together":
+            changes["train.rounds"] = site[arm]["setting"]["rounds"]
         own = cutlayer.predict(run(changes | {"data.compare": False}), "sites/a.csv")
         assert site[arm]["auc"] == pytest.approx(
             roc_auc_score(well[rows], own.probabilities[rows, 1])
@@ -45,6 +47,37 @@ def test_each_arm_is_the_run_that_it_stands_for():
     assert site["gain"]["value"] == pytest.approx(site["together"]["auc"] - site["alone"]["auc"])
     overall = result.summary["consortium"]["overall"]["together"]
     assert overall["auc"] == pytest.approx(result.summary["auc"])
+
+
+def write_noise(held_out=(), flipped=False):
+    """Two sites whose labels owe nothing to their 20 columns, so all training is overfitting."""
+    for seed, name in enumerate("ab"):
+        cells = np.random.default_rng(seed).normal(size=(50, 21))
+        cells[:, -1] = np.arange(50) % 2
+        cells[list(held_out[seed]) if flipped else [], :-1] *= -3
+        save(f"noise/{name}.csv", [[f"c{n}" for n in range(21)], *cells.tolist()])
+    return {"data.source": "noise/*.csv", "train.rounds": 16, "train.lr": 0.5}
+
+
+def test_an_arm_that_would_overfit_stops_early_whatever_its_test_rows_hold():
+    def settings(result):
+        return [site["alone"]["setting"] for site in result.summary["consortium"]["sites"]]
+
+    result = run(write_noise())
+    assert all(own["rounds"] <= 2 for own in settings(result))
+    held_out = [client["holdout"] for client in partition_of(result)]
+    changed = run(write_noise(held_out, flipped=True))
+    assert changed.summary["auc"] != result.summary["auc"]
+    assert settings(changed) == settings(result)
+    assert "Each arm's setting, chosen by inner validation" in result.tables()
+
+
+def test_no_arm_of_a_private_run_is_tuned():
+    private = {"privacy.noise_multiplier": 5.0, "data.compare": True, "train.rounds": 2}
+    summary = run(write_noise() | private | {"train.local_steps": 1}).summary
+    setting = summary["consortium"]["sites"][0]["alone"]["setting"]
+    assert setting == {"rounds": 2, "weight_decay": 0, "chosen_by": None}
+    assert any("No arm of the comparison is tuned" in note for note in summary["notes"])
 
 
 def test_a_regression_is_scored_in_the_labels_own_units():

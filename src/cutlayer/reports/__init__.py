@@ -25,6 +25,7 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_TEMPLATES.tests["warning"] = lambda note: note.startswith("Warning:")
 
 
 def write_report(
@@ -38,7 +39,7 @@ def write_report(
     }
     return _write_page(
         folder,
-        title=_title(settings),
+        title=_title(settings, records[0].summary.get("site") if len(records) == 1 else None),
         warnings=[
             *(WARNINGS if audited(groups) else ()),
             *([IMAGES_WARNING] if shows_images(groups) else []),
@@ -99,11 +100,13 @@ def _saved(
     return figures
 
 
-def _title(settings: dict[str, list[str]]) -> str:
+def _title(settings: dict[str, list[str]], site: str | None) -> str:
     methods, models, sources = (
         ", ".join(Path(value).name for value in settings[key])
         for key in ("method.name", "model.name", "data.source")
     )
+    if site:
+        return f"{methods}: {models}, on the rows of {site}"
     return f"{methods}: {models} on {sources}".replace(f"on {AT_SITES}", "at real sites")
 
 

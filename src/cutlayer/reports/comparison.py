@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 
-from cutlayer.reports.records import Group, Record
+from cutlayer.reports.records import Group, Record, first_seeds
 from cutlayer.reports.style import NOTHING, Plot, Tables, add_legend, new_axes, shortened, styles
 from cutlayer.tasks import metrics_by_name
 
@@ -26,17 +26,21 @@ def comparison_tables(groups: Sequence[Group]) -> Tables:
         comparison = record.summary["consortium"]
         main, rows = comparison["measure"], _rows(comparison)
         arms, second = _arms(comparison), _SECOND_MEASURE.get(main)
-        title = f"{_title(main)} by site on the {comparison['basis']}, with 95% intervals{whose}"
-        found[title] = [["Site", "Rows", *(_ARMS[arm] for arm in arms), "Gain over alone"]] + [
+        found[_heading(comparison, whose)] = [
+            ["Site", "Rows", *(_ARMS[arm] for arm in arms), "Gain over alone"]
+        ] + [
             [
                 name,
-                f"{own['together']['rows']:,}",
+                f"{own['together']['rows']:,}" if "together" in own else NOTHING,
                 *(_with_interval(own.get(arm, {}), main) for arm in arms),
                 _with_interval(own.get("gain", {}), "value", sign="+", like=main),
             ]
             for name, own in rows
         ]
-        if not second:
+        found |= _settings_table(comparison, whose)
+        if not second or all(
+            own.get(arm, {}).get(second) is None for _, own in rows for arm in arms
+        ):
             continue
         found[f"{_title(second)} by site{whose}"] = [["Site", *(_ARMS[arm] for arm in arms)]] + [
             [name, *(_number(own.get(arm, {}).get(second), second) for arm in arms)]
@@ -47,30 +51,59 @@ def comparison_tables(groups: Sequence[Group]) -> Tables:
 
 def comparison_plots(groups: Sequence[Group]) -> Iterator[Plot]:
     for record, whose in _compared(groups)[:1]:
-        comparison = record.summary["consortium"]
+        if not _rows(comparison := record.summary["consortium"]):
+            continue
         measure, basis = comparison["measure"], comparison["basis"]
         caption = f"{_title(measure)} on the {basis}, with 95% intervals{whose}."
         if "left_out" in _arms(comparison):
             caption += " A site that was left out of training is scored on all of its rows."
-        yield Plot("sites", "Alone, together and pooled", caption, _by_site(comparison))
-        if not comparison["calibration"]:
+        title = (
+            "Alone, together and pooled" if "pooled" in _arms(comparison) else "Alone and together"
+        )
+        below = _heading(comparison, whose)
+        yield Plot("sites", title, caption, _by_site(comparison), below)
+        if not comparison.get("calibration"):
             continue
         caption = (
             f"Rows are binned by their prediction{whose}. A model that means what it says "
             "follows the dotted line."
         )
-        yield Plot("calibration", "Calibration", caption, _calibration(record.summary))
+        yield Plot(
+            "calibration", "Calibration of each arm", caption, _calibration(record.summary), below
+        )
 
 
 def _compared(groups: Sequence[Group]) -> list[tuple[Record, str]]:
-    """Return each group's first seed, since the seed changes the rows that are held out."""
-    several = sum(len(group.records) for group in groups) > 1
-    return [
-        (record, f" ({group.label_with_seed(record)})" if several else "")
-        for group in groups
-        for record in group.scored[:1]
-        if "consortium" in record.summary
+    return [pair for pair in first_seeds(groups, len(groups)) if "consortium" in pair[0].summary]
+
+
+def _heading(comparison: dict[str, Any], whose: str) -> str:
+    by_site = " by site" if comparison["sites"] else ""
+    measure, basis = _title(comparison["measure"]), comparison["basis"]
+    return f"{measure}{by_site} on the {basis}, with 95% intervals{whose}"
+
+
+def _settings_table(comparison: dict[str, Any], whose: str) -> Tables:
+    """Show what the arms chose. The run that trains together keeps its own setting."""
+    arms = [arm for arm in _arms(comparison) if arm != "together"]
+    rows = [
+        (site["name"], [(site.get(arm) or {}).get("setting") or {} for arm in arms])
+        for site in comparison["sites"]
     ]
+    if not (ways := {one.get("chosen_by") for _, own in rows for one in own} - {None}):
+        return {}
+    body = [[name, *map(_setting, own)] for name, own in rows]
+    title = f"Each arm's setting, chosen by {' and '.join(sorted(map(str, ways)))}{whose}"
+    return {title: [["Site", *(_ARMS[arm] for arm in arms)], *body]}
+
+
+def _setting(setting: dict[str, Any]) -> str:
+    if not setting:
+        return NOTHING
+    rounds = f"{setting['rounds']} round{'s' * (setting['rounds'] != 1)}"
+    return (
+        f"{rounds} (decay {setting['weight_decay']:g}{'' if setting['chosen_by'] else ', untuned'})"
+    )
 
 
 def _title(measure: str) -> str:
@@ -78,12 +111,14 @@ def _title(measure: str) -> str:
 
 
 def _rows(comparison: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    sites = [(site["name"], site) for site in comparison["sites"]]
-    return [*sites, ("All sites", comparison["overall"])]
+    rows = [(site["name"], site) for site in comparison["sites"]]
+    if len(rows) != 1 and comparison.get("overall"):
+        rows.append(("All sites", comparison["overall"]))
+    return [(name, {key: one for key, one in own.items() if one}) for name, own in rows]
 
 
 def _arms(comparison: dict[str, Any]) -> list[str]:
-    return [arm for arm in _ARMS if any(arm in site for site in comparison["sites"])]
+    return [arm for arm in _ARMS if any(arm in site for _, site in _rows(comparison))]
 
 
 def _number(value: float | None, measure: str, sign: str = "", places: int = 3) -> str:
@@ -116,12 +151,16 @@ def _by_site(comparison: dict[str, Any]) -> Axes:
             if own.get(arm, {}).get(measure) is not None
         }
         for y, scores in scored.items():
-            if scores["interval"]:
+            if scores.get("interval"):
                 axes.hlines(y, *scores["interval"], color=colour, lw=1)
         values = [scores[measure] for scores in scored.values()]
-        handles += axes.plot(values, list(scored), marker, color=colour, ms=3.5)
+        handles += axes.plot(
+            values, list(scored), marker, color=colour, ms=3.5, clip_on=False, in_layout=False
+        )
     axes.set_yticks(range(len(rows)), [shortened(name, 24) for name, _ in rows])
     axes.set(ylim=(len(rows) - 0.5, -0.5), xlabel=_title(measure))
+    if metrics_by_name()[measure].higher_is_better:
+        axes.set_xlim(max(0, axes.get_xlim()[0]), min(1, axes.get_xlim()[1]))
     axes.grid(False)
     axes.grid(True, axis="x")
     axes.locator_params(axis="x", nbins=6)
@@ -137,7 +176,7 @@ def _calibration(summary: dict[str, Any]) -> Axes:
     for arm, (colour, _, marker) in zip(_arms(comparison), styles(), strict=False):
         if bins := comparison["calibration"].get(arm):
             x, y = bins["predicted"], bins["observed"]
-            handles += axes.plot(x, y, marker=marker, color=colour, ms=3.5, lw=1.1)
+            handles += axes.plot(x, y, marker=marker, color=colour, ms=3.5, lw=1.1, clip_on=False)
             labels.append(_ARMS[arm])
     if comparison["measure"] == "mae":
         ends = min(*axes.get_xlim(), *axes.get_ylim()), max(*axes.get_xlim(), *axes.get_ylim())
@@ -149,6 +188,7 @@ def _calibration(summary: dict[str, Any]) -> Axes:
     else:
         ends = 0, 1
         axes.set(xlabel="Probability of the likeliest class", ylabel="Share that is right")
+    axes.set(xlim=ends, ylim=ends)
     axes.plot(ends, ends, ":", color="#888888", lw=0.9, zorder=1)
     add_legend(axes, handles, labels)
     return axes

@@ -11,10 +11,19 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 from cutlayer.bounds.checks import Floats
 from cutlayer.reports.privacy import epsilon_plots
 from cutlayer.reports.records import Group, Record
+from cutlayer.reports.scores import is_imbalanced
 from cutlayer.reports.sections import analysis_plots
-from cutlayer.reports.style import Plot, add_legend, new_axes, shortened, styles, use_log_scale
+from cutlayer.reports.style import (
+    Plot,
+    add_legend,
+    end_at,
+    new_axes,
+    shortened,
+    styles,
+    use_log_scale,
+)
 from cutlayer.reports.tasks import task_plots
-from cutlayer.tasks import metrics_by_name
+from cutlayer.tasks import Metric, metrics_by_name
 
 THIRDS = ("head", "middle", "tail")
 _NAMES = {
@@ -26,6 +35,7 @@ _NAMES = {
     "test_loss": "Test loss",
     "train_loss": "Training loss",
 }
+_SHARES = ("test_accuracy", "test_dice", "test_c_index", "test_macro_auc")
 _MOST_TICKS, _MOST_PLOTS, _MOST_CLIENTS = 25, 4, 14
 MOST_GROUPS = 28  # after that the colours and dashes repeat
 
@@ -37,7 +47,10 @@ def plots(groups: Sequence[Group]) -> Iterator[Plot]:
     seeds = any(len(group.scored) > 1 for group in groups)
     band = " Lines are means over seeds, and bands span the lowest to the highest." if seeds else ""
     score = next((key for key in _NAMES if key != "train_loss" and _has(groups, key)), "test_loss")
-    for key in _NAMES:
+    names = list(_NAMES)
+    if any(is_imbalanced(record.summary) for group in groups for record in group.scored):
+        score, names = "test_loss", names[1:]  # accuracy would only show how rare a class is
+    for key in names:
         if _has(groups, key, points=2):  # a lone point is in the table already
             what = "each round's batches" if key == "train_loss" else "the test rows"
             axes = _curves(groups, "round", key)
@@ -99,7 +112,9 @@ def _curves(groups: Sequence[Group], across: str, key: str) -> Axes:
     else:
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     low, high = axes.dataLim.intervaly
-    if scale == 1 and low > 0 and high / low > 30:
+    if key in _SHARES:
+        end_at(axes, scale)
+    elif low > 0 and high / low > 30:
         use_log_scale(axes)
     axes.set_xlabel("Round" if across == "round" else "Bytes sent")
     axes.set_ylabel(f"{_NAMES[key]} (%)" if scale > 1 else _NAMES[key])
@@ -138,7 +153,7 @@ def _per_class(groups: Sequence[Group]) -> Axes | None:
         for group in groups
         if all(record.summary["classes"] == classes for record in group.scored)
     }
-    return _dots(groups, series, "Class", classes, "Accuracy (%)")
+    return _dots(groups, series, "Class", classes, metrics_by_name()["accuracy"])
 
 
 def _per_client(groups: Sequence[Group], key: str) -> Axes | None:
@@ -150,7 +165,7 @@ def _per_client(groups: Sequence[Group], key: str) -> Axes | None:
         series[label] = _table([[by_name.get(name, {}) for name in names]], key)
     metric = metrics_by_name()[key]
     scaled = {label: values * metric.scale for label, values in series.items()}
-    return _dots(groups, scaled, "Client", names, metric.title)
+    return _dots(groups, scaled, "Client", names, metric)
 
 
 def _table(seeds: Sequence[Sequence[dict[str, Any]]], key: str) -> Floats:
@@ -158,7 +173,7 @@ def _table(seeds: Sequence[Sequence[dict[str, Any]]], key: str) -> Floats:
 
 
 def _dots(
-    groups: Sequence[Group], series: dict[str, Floats], across: str, names: list[Any], up: str
+    groups: Sequence[Group], series: dict[str, Floats], across: str, names: list[Any], up: Metric
 ) -> Axes | None:
     if not any(np.isfinite(values).any() for values in series.values()):
         return None
@@ -173,7 +188,9 @@ def _dots(
         handles += axes.plot(x, values.mean(0), marker, color=colour, ms=size, rasterized=dense)
         if len(values) > 1:
             axes.vlines(x, values.min(0), values.max(0), color=colour, lw=0.8, rasterized=dense)
-    axes.set_ylabel(up)
+    axes.set_ylabel(up.title)
+    if up.higher_is_better:
+        end_at(axes, up.scale)
     _name_ticks(axes, across, names)
     add_legend(axes, handles, list(series))
     return axes
@@ -242,5 +259,6 @@ def _thirds(groups: Sequence[Group]) -> Axes:
         axes.vlines(x, values.min(axis=0), values.max(axis=0), color="#1c1c1c", lw=0.7)
     axes.set_xticks(range(3), [part.capitalize() for part in THIRDS])
     axes.set_ylabel("Accuracy (%)")
+    end_at(axes, 100)
     add_legend(axes, handles, [group.label for group in groups])
     return axes

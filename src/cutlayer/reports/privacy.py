@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from cutlayer.config import AT_SITES, DEFAULTS, label
 from cutlayer.reports.records import Group, Record, varying_keys
-from cutlayer.reports.style import NOTHING, Plot, add_legend, new_axes, styles
+from cutlayer.reports.style import NOTHING, Plot, add_legend, end_at, new_axes, styles
 from cutlayer.tasks import metrics_by_name
 from cutlayer.training.dp_sgd.guarantee import rounded_up
 
@@ -26,6 +26,8 @@ _COVERS = {
     "held out": "No: about other rows",
     "exposed": "No",
 }
+# The first reads no training row, and the summary's ε counts the second's folds.
+_WITHIN_EPSILON = ("clinical report", "cross-validation")
 _NOISE_KEYS = ("privacy.epsilon", "privacy.noise_multiplier", "link.update_noise", "train.lr")
 _SCORES = ("auc", "accuracy", "dice", "macro_auc", "mae", "perplexity", "loss")
 
@@ -149,7 +151,8 @@ def _not_covered(record: Record) -> Iterator[str]:
         yield "A person with several rows, at one site or at several, has less protection."
     elif privacy["unit"] == "group" and not privacy["overlaps"]:
         yield "Each group is taken to be at one site. One that is at several has less protection."
-    if analyses := [n for n, own in summary.get("analyses", {}).items() if own["keys"]]:
+    done = (name for name, own in summary.get("analyses", {}).items() if own["keys"])
+    if analyses := [name for name in done if name not in _WITHIN_EPSILON]:
         yield f"The {' and the '.join(analyses)} read the rows again, outside this ε."
     yield "Every other run on these rows adds to the ε, whether it tunes, compares or repeats."
     yield "How long a site takes to answer is not hidden."
@@ -208,6 +211,8 @@ def epsilon_plots(groups: Sequence[Group]) -> Iterator[Plot]:
         axes.set_xticks(ticks)
     axes.set_xlabel("ε (smaller is more private)")
     axes.set_ylabel(metric.title)
+    if metric.higher_is_better:
+        end_at(axes, metric.scale)
     add_legend(axes, handles, list(lines))
     caption = "On the test rows. Points are means over any seeds, and bands span all of them."
     yield Plot("epsilon", "What privacy costs", caption, axes)

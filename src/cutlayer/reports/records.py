@@ -18,6 +18,7 @@ from cutlayer.tasks import metrics_by_name
 from cutlayer.training import RunFolder, storage
 from cutlayer.training.small_tables import decay_for
 
+_MOST_GROUPS = 4  # that get tables or figures of their own
 _CURVES = ("round", "train_loss", "bytes_up", "bytes_down")
 
 
@@ -85,7 +86,8 @@ def read_records(path: Path) -> list[Record]:
     """Read a run's record, or those of a sweep's cells that have begun."""
     sweep = SweepFolder(path)
     folders = sweep.cells() if sweep.marker.exists() else [RunFolder(path)]
-    records = [_read(run) for run in folders if run.metrics.exists() and run.experiment.exists()]
+    begun = (run for run in folders if run.metrics.exists() or _is_a_sites(run))
+    records = [_read(run) for run in begun if run.experiment.exists()]
     if not records:
         raise InputError(f"{path} holds no run: it needs experiment.toml and metrics.jsonl.")
     return records
@@ -101,15 +103,30 @@ def read_sweep(path: Path) -> dict[str, Any]:
     return summary if [cell["folder"] for cell in summary["cells"]] == names else {}
 
 
+def _is_a_sites(folder: RunFolder) -> bool:
+    """Tell whether a real site finished there. It has no metrics of the rounds."""
+    return (folder.read_summary() or {}).get("kind") == "site"
+
+
 def _read(folder: RunFolder) -> Record:
     keys = [*_CURVES, *(f"test_{name}" for name in metrics_by_name())]
     table = [[line.get(key) for key in keys] for line in folder.read_metrics()]
     curves = dict(zip(keys, np.array(table, float).reshape(-1, len(keys)).T, strict=True))
     curves["bytes"] = np.cumsum(curves["bytes_up"] + curves["bytes_down"])
     summary = folder.read_summary() or {}
-    if summary.get("rounds") != len(table):  # it was resumed for longer, and has not finished
-        summary = {}
+    if summary.get("rounds") != len(table) and summary.get("kind") != "site":
+        summary = {}  # it was resumed for longer, and has not finished
     return Record(folder.path, dict(flatten(read_toml(folder.experiment))), summary, curves)
+
+
+def first_seeds(groups: Sequence[Group], most: int = _MOST_GROUPS) -> list[tuple[Record, str]]:
+    """Return each group's first seed, with the words that tell it from any others."""
+    several = sum(len(group.records) for group in groups) > 1
+    return [
+        (record, f" ({group.label_with_seed(record)})" if several else "")
+        for group in groups[:most]
+        for record in group.scored[:1]
+    ]
 
 
 def varying_keys(records: Sequence[Record]) -> list[str]:

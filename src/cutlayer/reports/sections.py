@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cutlayer.reports.audit import audit_plots, audit_tables
+from cutlayer.reports.clinical import clinical_plots, clinical_tables
 from cutlayer.reports.comparison import comparison_plots, comparison_tables
 from cutlayer.reports.records import Group
 from cutlayer.reports.stability import stability_plots, stability_tables
@@ -20,6 +21,8 @@ class _Section(NamedTuple):
 
 # By the analysis's name. One that is not listed gets a plain table for each of its summary's keys.
 _SECTIONS = {
+    "clinical report": _Section(clinical_tables, clinical_plots),
+    "cross-validation": _Section(lambda _: {}, lambda _: iter(())),  # shown beside the scores
     "comparison": _Section(comparison_tables, comparison_plots),
     "stability": _Section(stability_tables, stability_plots),
     "audit": _Section(audit_tables, audit_plots),

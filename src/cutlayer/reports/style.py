@@ -46,6 +46,7 @@ class Plot:
     title: str
     caption: str
     axes: Axes
+    below: str = ""  # the title of the table that it follows on the page
 
 
 @contextmanager
@@ -64,6 +65,19 @@ def use_log_scale(axes: Axes) -> None:
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def end_at(axes: Axes, most: float) -> None:
+    """Keep the y axis within a score's range. A mark at its very end still shows whole."""
+    low, high = axes.get_ylim()
+    axes.set_ylim(max(low, 0), min(high, most))
+    for line in axes.lines:
+        line.set(clip_on=False, in_layout=False)
+
+
+def without_empty_columns(table: list[list[str]]) -> list[list[str]]:
+    columns = [own for own in zip(*table, strict=True) if set(own[1:]) != {NOTHING}]
+    return [list(row) for row in zip(*columns, strict=True)]
 
 
 def styles() -> Iterator[tuple[str, str, str]]:

@@ -10,15 +10,24 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from safetensors.numpy import load_file
 
-from cutlayer.reports.records import Group, Record
-from cutlayer.reports.style import NOTHING, Plot, Tables, add_legend, new_axes, shortened, styles
+from cutlayer.reports.records import Group, Record, first_seeds
+from cutlayer.reports.style import (
+    NOTHING,
+    Plot,
+    Tables,
+    add_legend,
+    end_at,
+    new_axes,
+    shortened,
+    styles,
+)
 from cutlayer.training import RunFolder
 
 IMAGES_WARNING = (
     "This page and its folder show some test images. To share them without those, delete "
     "examples.safetensors and the figures, and draw the report again."
 )
-_MOST_GROUPS, _MOST_IN_A_LEGEND = 4, 14
+_MOST_IN_A_LEGEND = 14
 _COLUMNS = {
     "label": "Label",
     "positives": "Positive rows",
@@ -33,7 +42,7 @@ _COLUMNS = {
 
 def task_tables(groups: Sequence[Group]) -> Tables:
     found = {}
-    for record, whose in _first_seeds(groups):
+    for record, whose in first_seeds(groups):
         summary = record.summary
         by_class = summary["per_class"] if summary.get("task") == "segmentation" else []
         for title, rows in {
@@ -47,7 +56,7 @@ def task_tables(groups: Sequence[Group]) -> Tables:
 
 
 def task_plots(groups: Sequence[Group]) -> Iterator[Plot]:
-    for number, (record, whose) in enumerate(_first_seeds(groups), start=1):
+    for number, (record, whose) in enumerate(first_seeds(groups), start=1):
         summary, suffix = record.summary, "" if number == 1 else str(number)
         if curves := summary.get("kaplan_meier"):
             caption = (
@@ -68,16 +77,7 @@ def task_plots(groups: Sequence[Group]) -> Iterator[Plot]:
 
 
 def shows_images(groups: Sequence[Group]) -> bool:
-    return any(RunFolder(record.folder).examples.exists() for record, _ in _first_seeds(groups))
-
-
-def _first_seeds(groups: Sequence[Group]) -> list[tuple[Record, str]]:
-    several = sum(len(group.records) for group in groups) > 1
-    return [
-        (record, f" ({group.label_with_seed(record)})" if several else "")
-        for group in groups[:_MOST_GROUPS]
-        for record in group.scored[:1]
-    ]
+    return any(RunFolder(record.folder).examples.exists() for record, _ in first_seeds(groups))
 
 
 def _cell(value: Any) -> str:
@@ -90,7 +90,8 @@ def _survival(curves: Sequence[dict[str, Any]]) -> Axes:
     axes, handles = new_axes(), []
     for curve, (colour, _, _) in zip(curves, styles(), strict=False):
         handles += axes.step(curve["times"], curve["survival"], where="post", color=colour)
-    axes.set(xlabel="Time", ylabel="Share without the event", ylim=(0, 1.03), xlim=(0, None))
+    axes.set(xlabel="Time", ylabel="Share without the event", ylim=(0, 1), xlim=(0, None))
+    end_at(axes, 1)
     labels = [f"{own['risk']} risk (events: {own['events']} of {own['rows']})" for own in curves]
     add_legend(axes, handles, labels)
     return axes

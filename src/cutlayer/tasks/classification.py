@@ -22,7 +22,7 @@ from cutlayer.tasks.task import LOSS, Loss, Metric, NpArray, OutputBatch, Scores
 
 # The bins and the widest value of a real site's histograms, of the margin and of a class's odds.
 # Those count the arcsinh of the log odds, which ranks rows alike and has finer bins around 0.
-_MARGIN_BINS, ODDS_BINS = (512, 8), (256, 3.5)
+MARGIN_BINS, ODDS_BINS = (512, 8), (256, 3.5)
 _MOST_RANKED = 100  # classes, for which each row's odds of each are kept
 
 
@@ -33,6 +33,11 @@ def counts_by_class(scores: Scores, classes: int = 0) -> tuple[NpArray, NpArray]
     labels = scores.columns["label"]
     rows = np.bincount(labels, minlength=classes)
     return rows, np.bincount(labels[scores.columns["hit"]], minlength=len(rows))
+
+
+def probabilities_of(margins: NpArray) -> NpArray:
+    """Return the probabilities of the second of two classes, under cross-entropy."""
+    return np.asarray(np.exp(-np.logaddexp(0, -margins.astype(float))))
 
 
 def with_zero_logit(logits: Tensor) -> Tensor:
@@ -157,6 +162,21 @@ class Classification(Task):
             targets = as_numbers(targets, len(self.classes))
         return super().as_given(output, targets)
 
+    def guessing(self, scores: Scores) -> dict[str, float]:
+        rows = counts_by_class(scores)[0]
+        shares, is_pair = rows[rows > 0] / len(scores), len(self.classes) == 2
+        found = {
+            "accuracy": shares.max(),
+            "balanced_accuracy": 1 / len(shares),
+            "auc": 0.5,
+            "macro_auc": 0.5,
+            "average_precision": rows[1:].sum() / len(scores) if is_pair else shares.mean(),
+            "brier": (1 - shares @ shares) / (2 if is_pair else 1),
+        }
+        if self.targets == "classes" and self.loss_name == "cross-entropy":
+            found["loss"] = shares @ np.log(1 / shares)
+        return found
+
     def preferred_metrics(self, skewed: bool) -> Sequence[str]:
         names = ["balanced_accuracy", "accuracy"] if skewed else ["accuracy", "balanced_accuracy"]
         names += ["loss", "macro_auc", "average_precision", "brier"]
@@ -172,7 +192,7 @@ class Classification(Task):
         counts, labels = {"rows by class": rows, "hits by class": hits}, scores.columns["label"]
         if "margin" in scores.columns:
             counts["histogram"] = ranking.histogram(
-                scores.columns["margin"], labels == 1, *_MARGIN_BINS
+                scores.columns["margin"], labels == 1, *MARGIN_BINS
             )
         if "log odds" in scores.columns:
             each = enumerate(np.arcsinh(scores.columns["log odds"].T))
@@ -195,7 +215,7 @@ class Classification(Task):
         columns = {**means.columns, "label": labels, "hit": is_hit}
         if "histogram" in statistics:
             columns["margin"] = ranking.values_from(
-                statistics["histogram"].numpy(), labels == 1, _MARGIN_BINS[1]
+                statistics["histogram"].numpy(), labels == 1, MARGIN_BINS[1]
             )
         if "histograms" in statistics:
             each = enumerate(statistics["histograms"].numpy())

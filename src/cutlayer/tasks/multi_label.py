@@ -79,6 +79,10 @@ class MultiLabel(Task):
         ]
         return {"per_label": per_label}
 
+    def guessing(self, scores: Scores) -> dict[str, float]:
+        shares = scores.columns["present"].mean(axis=0)
+        return {"macro_auc": 0.5, "average_precision": shares.sum() / max(1, (shares > 0).sum())}
+
     def preferred_metrics(self, skewed: bool) -> Sequence[str]:
         return ["macro_auc", "average_precision", "loss"]
 

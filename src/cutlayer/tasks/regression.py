@@ -92,6 +92,16 @@ class Regression(Task):
         means = [float(predicted[rows].mean()) for rows in bins]
         return {"residuals": {"predicted": means, "percentiles": percentiles}}
 
+    def guessing(self, scores: Scores) -> dict[str, float]:
+        if "y" not in scores.columns:
+            return {}
+        y = scores.columns["y"]
+        variances = (scores.columns["y squared"].mean(0) - y.mean(0) ** 2).clip(0)
+        found = {"rmse": variances.mean() ** 0.5, "r2": 0.0}
+        if "residual" in scores.columns:  # or else `y` holds real sites' means, and has no median
+            found["mae"] = np.abs(y - np.median(y, axis=0)).mean()
+        return found
+
     def preferred_metrics(self, skewed: bool) -> Sequence[str]:
         return ["loss", "mae", "rmse", "r2"]
 

@@ -153,6 +153,15 @@ class Segmentation(Task):
             ]
         return {"per_class": per_class, "class_axis": self.class_axis}
 
+    def guessing(self, scores: Scores) -> dict[str, float]:
+        places = scores.columns["actual"].sum(axis=0)
+        found = {"pixel_accuracy": places.max() / max(1, places.sum())}
+        if (
+            counted := places[1:][places[1:] > 0]
+        ).size:  # one class everywhere, and 0 for the others
+            found["dice"] = 2 * counted.max() / (counted.max() + places.sum()) / counted.size
+        return found
+
     def preferred_metrics(self, skewed: bool) -> Sequence[str]:
         return ["dice", "pixel_accuracy", "loss"]
 

@@ -134,6 +134,9 @@ class Survival(Task):
                 )
         return {"kaplan_meier": curves}
 
+    def guessing(self, scores: Scores) -> dict[str, float]:
+        return {"c_index": 0.5}
+
     def preferred_metrics(self, skewed: bool) -> Sequence[str]:
         return ["c_index", "loss"]
 

@@ -189,6 +189,10 @@ class Task:
         """Return any more keys of the summary, such as each label's scores or a plot's data."""
         return {}
 
+    def guessing(self, scores: Scores) -> dict[str, float]:
+        """Return, by metric, the best score on these rows of one prediction for them all."""
+        return {}
+
     def preferred_metrics(self, skewed: bool) -> Sequence[str]:
         """Name the metrics by which models can be ranked, the most fitting first."""
         return ["loss"]

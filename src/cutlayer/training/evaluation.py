@@ -17,7 +17,7 @@ from cutlayer.errors import InputError, describe
 from cutlayer.models import Weights, first_twin
 from cutlayer.sampling import draws
 from cutlayer.sampling.draws import Indices
-from cutlayer.tasks import OutputBatch, Scores
+from cutlayer.tasks import OutputBatch, Scores, Task
 from cutlayer.tasks.classification import ACCURACY, AUC, BALANCED, Classification, counts_by_class
 from cutlayer.tasks.task import LOSS
 from cutlayer.training.checkpoint import Progress
@@ -68,15 +68,19 @@ class Evaluation:
         found = dict.fromkeys(metric.name for metric in _ALWAYS) | {m.name: m(scores) for m in own}
         return {prefix + name: value for name, value in found.items()}
 
-    def test_batches(self) -> Iterator[tuple[Rows, Indices, OutputBatch]]:
-        """Yield the outputs that `on_test_rows` scores, a batch at a time, after their rows."""
+    def test_parts(self) -> tuple[Rows, list[tuple[Weights, Indices]]]:
+        """Return the rows that `on_test_rows` scores, and which of them each model is given."""
         federation, test = self.job.federation, self.job.federation.test
         parts = [(self.model_of(name), own.holdout) for name, own in federation.clients.items()]
         if test is not None and self.personal and self._each_has_a_test_set:
             parts = [(self.model_of(name), own.test) for name, own in federation.clients.items()]
         elif test is not None:
             parts = [(self.progress.output, np.arange(len(test)))]
-        rows = federation.rows if test is None else test
+        return federation.rows if test is None else test, parts
+
+    def test_batches(self) -> Iterator[tuple[Rows, Indices, OutputBatch]]:
+        """Yield the outputs that `on_test_rows` scores, a batch at a time, after their rows."""
+        rows, parts = self.test_parts()
         for model, indices in parts:
             for batch in self.job.outputs(first_twin(model), rows, indices):
                 yield rows, indices[: batch.rows], batch
@@ -119,10 +123,10 @@ class Evaluation:
         basis = (
             "held-out rows" if any(map(len, held_out.values())) else "test set, in its class mix"
         )
-        scored, per_client = held_out, []
+        results, per_client = held_out, []
         if self._each_has_a_test_set:
-            basis, scored = "own test rows", self.by_client("test")
-        for name, own in scored.items():
+            basis, results = "own test rows", self.by_client("test")
+        for name, own in results.items():
             entry = {"name": name, "train_rows": len(federation.clients[name].train)}
             entry |= {"holdout_rows": len(held_out[name]), "class_counts": mixes[name].tolist()}
             entry |= self._measured(own, by_client=True)
@@ -130,17 +134,12 @@ class Evaluation:
                 scores = self._own_test_scores(name) if name in self.personal else test
                 entry["accuracy"] = _in_class_mix(scores, mixes[name])
             per_client.append(entry)
-        keys = {metric.name: metric.test_key for metric in (*_ALWAYS, *task.metrics)}
+        trained = np.sum(list(mixes.values()), axis=0)
         return {
-            "test_rows": len(test),
             "test_basis": "held-out rows" if federation.test is None else "test set",
-            **{keys[name]: value for name, value in self._measured(test).items()},
+            **scored(task, test, trained),
             "validation_rows": len(validation),
             **self._measured(validation, "validation_"),
-            **_by_class(
-                classes, np.sum(list(mixes.values()), axis=0), test if classes else Scores()
-            ),
-            **task.details(test),
             "per_client_basis": basis,
             "per_client": per_client,
         }
@@ -154,6 +153,23 @@ class Evaluation:
         assert test is not None
         rows = np.sort(draws.permutation(("test rows",), len(test))[:_MOST_ROWS_A_CLIENT])
         return self.job.score(self.model_of(client), test, rows)
+
+
+def scored(task: Task, test: Scores, trained: Indices | None = None) -> dict[str, Any]:
+    """Return a summary's keys about its test rows. `trained` counts each class's training rows."""
+    values = {metric.test_key: metric(test) for metric in task.metrics}
+    guesses = task.guessing(test) if len(test) else {}
+    guessed = (m for m in task.metrics if m.name in guesses and values[m.test_key] is not None)
+    classes = list(task.classes) if isinstance(task, Classification) else []
+    trained = np.zeros(0, np.int64) if trained is None else trained
+    return {
+        "test_rows": len(test),
+        **dict.fromkeys(metric.test_key for metric in _ALWAYS),
+        **values,
+        "guessing": {metric.test_key: float(guesses[metric.name]) for metric in guessed},
+        **_by_class(classes, trained, test if classes else Scores()),
+        **task.details(test),
+    }
 
 
 def _in_class_mix(scores: Scores, mix: Indices) -> float | None:

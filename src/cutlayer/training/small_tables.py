@@ -4,7 +4,7 @@ import math
 
 from cutlayer.config import Experiment
 
-_MOST_ROWS = 2000  # past that, the default training is too short to overfit
+MOST_ROWS = 2000  # past that, the default training is too short to overfit
 # The others are on another scale, against which the same decay would be too strong or too weak.
 _LOSSES = ("cross-entropy", "mse", "mae", "huber", "cox")
 
@@ -18,13 +18,15 @@ def small_table_defaults(experiment: Experiment, rows: int) -> dict[str, float]:
     >>> small_table_defaults(validate({"data.source": "rows.csv"}), 225)
     {'train.weight_decay': 0.05}
     """
-    model, train = experiment.model, experiment.train
-    is_default = model.name in (None, "mlp") and "hidden" not in model.model_fields_set
-    if not is_default or "weight_decay" in train.model_fields_set or train.loss not in _LOSSES:
-        return {}
-    if experiment.privacy.uses_dp_sgd or rows > _MOST_ROWS:
+    given = experiment.model.model_fields_set | experiment.train.model_fields_set
+    if given & {"hidden", "weight_decay"} or not suits_decay(experiment, rows):
         return {}
     return {"train.weight_decay": decay_for(rows)}
+
+
+def suits_decay(experiment: Experiment, rows: int) -> bool:
+    is_usual = experiment.model.name in (None, "mlp") and experiment.train.loss in _LOSSES
+    return is_usual and rows <= MOST_ROWS and not experiment.privacy.uses_dp_sgd
 
 
 def decay_for(rows: int) -> float:

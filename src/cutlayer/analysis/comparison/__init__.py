@@ -24,7 +24,7 @@ from cutlayer.training import Analysis, Findings, Observer, TrainedRun, Trainer
 from cutlayer.training.dp_sgd.calibration import overlaps
 from cutlayer.training.dp_sgd.guarantee import composition, guarantee_of
 from cutlayer.training.evaluation import Evaluation
-from cutlayer.training.jobs import under_method
+from cutlayer.training.fair_setting import Fair, arm_of, trained_fairly
 
 _MOST_SITES_BY_DEFAULT = 20
 
@@ -61,6 +61,10 @@ class Comparison(Analysis):
         others = _OtherRuns(run.trainer.method, experiment, job, run.observer, last_round)
         sites = dict(others.by_site(run.trainer.evaluation(run.progress)))
         results = _results(job.federation, sites)
+        for site in results["sites"]:
+            for arm, setting in others.settings[site["name"]].items():
+                site[arm]["setting"] = setting
+        others.notes += _caveats(experiment)
         if experiment.privacy.uses_dp_sgd:
             runs = [guarantee_of(run.trainer, ()), *others.spent]
             results["privacy"] = composition(runs, "The run and the comparison's arms")
@@ -70,6 +74,19 @@ class Comparison(Analysis):
             ]
             others.notes.append(results["privacy"]["reason"])
         return Findings({"consortium": results}, others.notes)
+
+
+def _caveats(experiment: Experiment) -> Iterator[str]:
+    if experiment.privacy.uses_dp_sgd or experiment.link.update_noise:
+        yield (
+            "No arm of the comparison is tuned, since every further training would add to the ε. "
+            "So a gain may only show that the run's setting suits a small site badly."
+        )
+    if experiment.model.start_from:
+        yield (
+            "Every arm of the comparison begins from the model in model.start_from, so a site "
+            "that trains alone still has what that model learnt from the others."
+        )
 
 
 def _is_asked_for(data: DataSettings) -> bool:
@@ -101,7 +118,7 @@ def _basis(federation: Federation) -> str:
 
 @dataclass
 class _OtherRuns:
-    """These train from the run's own starting weights and settings, on some sites' rows."""
+    """These train from the run's own starting weights, on some sites' rows."""
 
     method: Method
     experiment: Experiment
@@ -110,14 +127,17 @@ class _OtherRuns:
     last_round: int | None  # if a callback ended the run there
     notes: list[str] = field(default_factory=list)
     spent: list[dict[str, Any]] = field(default_factory=list)  # by each arm, under DP-SGD
-    rounds_done: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    begun: Iterator[int] = field(default_factory=itertools.count)
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by site, then by arm
 
     def by_site(self, together: Evaluation) -> Iterator[tuple[str, Arms]]:
         clients, basis = self.job.federation.clients, _basis(self.job.federation)
         pooled = self._train("on the pooled rows", list(clients), "central")
         for name, client in clients.items():
             alone = self._train(f"at {name!r} alone", [name], "central")
-            runs = {"alone": alone, "together": together, "pooled": pooled}
+            trained = {"alone": alone, "pooled": pooled}
+            runs = {"alone": alone and alone.evaluation, "together": together}
+            runs["pooled"] = pooled and pooled.evaluation
             rows = {"held-out rows": client.holdout, "own test rows": client.test}.get(basis)
             in_test = basis != "held-out rows"
             arms = {arm: _predicted(run, name, rows, in_test) for arm, run in runs.items() if run}
@@ -125,38 +145,26 @@ class _OtherRuns:
                 others = [other for other in clients if other != name]
                 if run := self._train(f"without {name!r}", others, self.experiment.method.name):
                     # An exact score of training rows would be outside the ε.
-                    trained = [] if self.experiment.privacy.uses_dp_sgd else [client.train]
-                    every_row = np.concatenate([*trained, client.validation, client.holdout])
-                    arms["left_out"] = _predicted(run, name, every_row, False)
+                    own = [] if self.experiment.privacy.uses_dp_sgd else [client.train]
+                    every_row = np.concatenate([*own, client.validation, client.holdout])
+                    arms["left_out"] = _predicted(run.evaluation, name, every_row, False)
+                    trained["left_out"] = run
+            self.settings[name] = {arm: fair.setting for arm, fair in trained.items() if fair}
             yield name, arms
 
-    def _train(self, what: str, sites: Sequence[str], method: str) -> Evaluation | None:
+    def _train(self, what: str, sites: Sequence[str], method: str) -> Fair | None:
         """Train one arm. One that fails leaves a gap, and does not cost the user the run."""
         experiment, job, count = self.experiment, self.job, len(self.job.federation.clients)
         runs = 1 + count * (2 if experiment.data.leave_one_site_out else 1)
-        total = experiment.train.rounds * runs
-        active = min(len(sites), experiment.train.clients_per_round or len(sites))
-        changes = {"method.name": method, "train.clients_per_round": active, "train.eval_every": 0}
-
-        changes["privacy.secure_aggregation"] = (
-            experiment.privacy.secure_aggregation
-            and method == experiment.method.name
-            and active >= experiment.privacy.min_sites
-        )
-        changes["privacy.honest_sites"] = None
-
-        def count_round(metrics: dict[str, Any]) -> bool:
-            self.observer.counted("comparing sites", next(self.rounds_done), total)
-            return bool(metrics["round"] == self.last_round)
-
+        self.observer.counted("comparing sites", next(self.begun), runs)
         try:
             if len(sites) < count:
                 job = replace(job, federation=job.federation.among(sites))
             own = self.method if method == experiment.method.name else method_named(method)
-            trainer = Trainer.on(own, *under_method(own, experiment.changed(changes), job))
+            trainer = arm_of(own, experiment.changed({"method.name": method}), job)
             if experiment.privacy.uses_dp_sgd:
                 self._spend(guarantee_of(trainer, ()), is_alone=len(sites) == 1)
-            return trainer.evaluation(trainer.run_rounds(trainer.start(), count_round))
+            return trained_fairly(trainer, self.last_round)
         except (InputError, RunError) as error:
             self.notes.append(f"There is no score for training {what}. {error}")
             return None

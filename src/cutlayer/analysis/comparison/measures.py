@@ -1,9 +1,4 @@
-"""This module computes scores with 95% intervals.
-
-Each is a mean of one term a row within strata: the AUC by DeLong et al. (1988), the balanced
-accuracy over the classes, and the mean absolute error. Two models' terms subtract row by row,
-which gives a paired interval for their difference.
-"""
+"""This module scores an arm's predictions, with 95% intervals that are paired for a gain."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from cutlayer.data.source import Array
-from cutlayer.tasks.ranking import share_below
+from cutlayer.tasks import curves, estimates
+from cutlayer.tasks.estimates import Estimate
 
 MEASURES = ("auc", "balanced_accuracy", "mae")  # those that have an interval here
-_ROWS_IN_BIN, _MOST_BINS = 25, 10
 
 
 @dataclass(frozen=True)
@@ -41,25 +36,6 @@ class Predicted:
         return gain(self, worse)
 
 
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    strata: list[Array]  # its variance is the sum of the variances of their means
-
-    def half_width(self) -> float | None:
-        """Return half the interval. Welch's degrees of freedom widen it for a class of few rows."""
-        from scipy import stats
-
-        sizes = np.array([len(terms) for terms in self.strata])
-        if sizes.min() < 2:
-            return None
-        parts = np.array([terms.var(ddof=1) for terms in self.strata]) / sizes
-        if parts.sum() < 1e-30:  # a perfect score on a few rows is not a certain one
-            return None
-        freedom = parts.sum() ** 2 / (parts**2 / (sizes - 1)).sum()
-        return float(stats.t.ppf(0.975, freedom) * np.sqrt(parts.sum()))
-
-
 def scores(predicted: Predicted) -> dict[str, Any]:
     """Return the scores, with None for an undefined one. `interval` is for their own measure."""
     main = _estimate(predicted)
@@ -72,9 +48,12 @@ def scores(predicted: Predicted) -> dict[str, Any]:
         found["rmse"] = float(squares**0.5)
         found["r2"] = float(1 - squares / variance) if variance else None
     else:
-        found["balanced_accuracy"] = _balanced_accuracy(predicted).value
+        found["balanced_accuracy"] = estimates.balanced_accuracy(
+            predicted.truth, predicted.hits
+        ).value
         found["accuracy"] = float(predicted.hits.mean())
-    return found | {"interval": _interval(main, predicted.measure) if main else None}
+    interval = main and (main.of_an_error() if predicted.measure == "mae" else main.of_a_share())
+    return found | {"interval": interval}
 
 
 def gain(better: Predicted, worse: Predicted) -> dict[str, Any]:
@@ -91,7 +70,7 @@ def gain(better: Predicted, worse: Predicted) -> dict[str, Any]:
 
 
 def calibration(predicted: Predicted) -> dict[str, list[float]]:
-    """Return the mean prediction and the mean outcome, in bins of equally many rows.
+    """Return the mean prediction and the mean outcome, in bins.
 
     Of two classes the second is predicted. Of more it is whether the likeliest is right.
     """
@@ -100,47 +79,16 @@ def calibration(predicted: Predicted) -> dict[str, list[float]]:
     else:
         expected = predicted.outputs[:, -1]
         observed = predicted.truth.reshape(len(expected), -1)[:, -1]
-    count = min(len(expected), _MOST_BINS, max(2, len(expected) // _ROWS_IN_BIN))
-    bins = np.array_split(np.argsort(expected, kind="stable"), count)
-    return {
-        "predicted": [float(expected[rows].mean()) for rows in bins],
-        "observed": [float(observed[rows].mean()) for rows in bins],
-        "rows": [len(rows) for rows in bins],
-    }
+    return curves.calibration(expected, observed)
 
 
 def _estimate(predicted: Predicted) -> Estimate | None:
     if not len(predicted.truth):
         return None
     if predicted.measure == "mae":
-        errors = np.abs(predicted.outputs - predicted.truth).mean(axis=1)
-        return Estimate(float(errors.mean()), [errors])
-    return _auc(predicted) if predicted.measure == "auc" else _balanced_accuracy(predicted)
-
-
-def _auc(predicted: Predicted) -> Estimate | None:
+        return estimates.mean(np.abs(predicted.outputs - predicted.truth).mean(axis=1))
+    if predicted.measure == "balanced_accuracy":
+        return estimates.balanced_accuracy(predicted.truth, predicted.hits)
     with np.errstate(divide="ignore"):  # the odds still rank rows whose probability rounds to 1
         odds = np.log(predicted.outputs[:, 1]) - np.log(predicted.outputs[:, 0])
-    negative, positive = odds[predicted.truth == 0], odds[predicted.truth == 1]
-    if not len(negative) or not len(positive):
-        return None
-    strata = [share_below(positive, negative), 1 - share_below(negative, positive)]
-    return Estimate(float(strata[0].mean()), strata)
-
-
-def _balanced_accuracy(predicted: Predicted) -> Estimate:
-    classes, hits = np.unique(predicted.truth), predicted.hits
-    strata = [hits[predicted.truth == label] / len(classes) for label in classes]
-    return Estimate(float(sum(terms.mean() for terms in strata)), strata)
-
-
-def _interval(estimate: Estimate, measure: str) -> list[float] | None:
-    from scipy.special import expit, logit
-
-    value, margin = estimate.value, estimate.half_width()
-    if margin is None:
-        return None
-    if measure == "mae":
-        return [max(0.0, value - margin), value + margin]
-    margin /= value * (1 - value)  # on the logit scale, which keeps it between 0 and 1
-    return [float(expit(logit(value) + side * margin)) for side in (-1, 1)]
+    return estimates.auc(odds, predicted.truth == 1)

@@ -1,0 +1,43 @@
+"""This module makes a trained run's clinical report, in a simulation or at a real party."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from cutlayer.config import AT_SITES
+from cutlayer.tasks import Task
+from cutlayer.tasks.clinical import clinical_scores, has_log_odds, imbalance_warnings
+from cutlayer.tasks.estimates import wilson
+from cutlayer.tasks.threshold import chosen_threshold
+from cutlayer.training.analysis import Findings
+from cutlayer.training.evaluation import Evaluation
+from cutlayer.training.importance import column_importance
+
+_ENOUGH_POSITIVES = 30
+
+
+def clinical_findings(evaluation: Evaluation, sensitivity: float | None) -> Findings:
+    """Read the test rows, and the validation rows for a threshold. No training row is read."""
+    job, test, threshold = evaluation.job, evaluation.on_test_rows(), None
+    notes = imbalance_warnings(job.task, test)
+    if sensitivity and has_log_odds(job.task):
+        binned = job.federation.settings.source == AT_SITES
+        threshold = chosen_threshold(evaluation.on_rows("validation"), sensitivity, binned)
+        notes += _threshold_notes(job.task, threshold)
+    importance = column_importance(evaluation)
+    summary = {**clinical_scores(job.task, test, threshold), **importance.summary}
+    return Findings(summary, [*notes, *importance.notes])
+
+
+def _threshold_notes(task: Task, threshold: Mapping[str, Any] | None) -> Iterator[str]:
+    yield (
+        f"report.sensitivity is the share of the class {task.classes[1]!r} that is found. For the "
+        'other class, write data.label as a comparison, such as "outcome == ill".'
+    )
+    if threshold is None:
+        yield "Warning: there is no threshold, as no validation row with that class was scored."
+    elif (count := threshold["validation_positives"]) < _ENOUGH_POSITIVES:
+        low = wilson(threshold["wanted_sensitivity"] * count, count)[0]
+        yield (
+            f"Warning: the threshold rests on only {count} positive validation rows, so its true "
+            f"sensitivity may be as low as {low:.0%}. Raise data.validation."
+        )
