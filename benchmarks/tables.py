@@ -1,9 +1,11 @@
 """Tables: the scores on public data, and how loading grows with the rows.
 
     python -m benchmarks.tables scores FOLDER
+    python -m benchmarks.tables folds FOLDER
     python -m benchmarks.tables loading
 
 FOLDER holds heart_disease/, bank_marketing/ and credit_default/, as UCI and Kaggle publish them.
+For `folds` it holds titanic/train.csv, formats/electric.sav and formats/auto8.dta.
 """
 
 import multiprocessing
@@ -43,6 +45,16 @@ def scores(folder: Path) -> None:
         if name in methods[1:]:
             line += f"; at worst {(own - found['central']).min():+.3f} against central"
         print(line)
+
+
+def folds(folder: Path) -> None:
+    outcomes = ["CHD", "VITAL10", "FIRSTCHD", "DAYOFWK"]
+    files = {"Survived": "titanic/train.csv", "foreign": "formats/auto8.dta"}
+    for label, file in (files | dict.fromkeys(outcomes[:2], "formats/electric.sav")).items():
+        leaks = [name for name in outcomes if name != label and label in outcomes]
+        data = {"data.source": folder / file, "data.label": label, "data.ignore": leaks}
+        own = aucs(data | {"data.folds": 5})
+        print(f"{label}: AUC {own.mean():.3f}, from {own.min():.3f} to {own.max():.3f}")
 
 
 def write_table(path: Path, rows: int) -> None:
@@ -85,6 +97,8 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["scores", folder]:
             scores(Path(folder).absolute())
+        case ["folds", folder]:
+            folds(Path(folder).absolute())
         case ["loading"]:
             loading()
         case _:

@@ -178,3 +178,12 @@ def test_a_fold_is_scored_on_its_own_rows_though_there_is_a_test_set(settings):
     summary = cutlayer.run(settings | {"data.test": test}, **QUIET).summary
     assert (summary["test_rows"], summary["test_basis"]) == (20, "test set")
     assert sum(fold["test_rows"] for fold in summary["cross_validation"]["folds"]) == 90
+
+
+def test_the_folds_resume_from_the_runs_own_file(settings):
+    del settings["model.hidden"]  # so that the weight decay follows from the rows
+    cutlayer.run(settings, out="run", **QUIET)
+    longer = {"train.rounds": 3}
+    run = cutlayer.run("run/experiment.toml", overrides=longer, out="run", resume=True, **QUIET)
+    alone = cutlayer.run(settings | longer | {"data.fold": 2}, **QUIET)
+    assert run.summary["cross_validation"]["folds"][1]["test_loss"] == alone.summary["test_loss"]

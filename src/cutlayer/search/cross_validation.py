@@ -9,7 +9,7 @@ from cutlayer.config import Experiment
 from cutlayer.errors import RunError
 from cutlayer.privacy.accounting import Steps, epsilon_of
 from cutlayer.tasks import Metric, metrics_by_name
-from cutlayer.training import Findings, Observer, RunFolder, storage
+from cutlayer.training import Findings, Observer, RunFolder, checkpoint, storage
 from cutlayer.training.analysis import RunSummary, with_findings
 from cutlayer.training.dp_sgd.guarantee import composition, finite, rounded_up
 
@@ -18,6 +18,7 @@ Train = Callable[[Experiment, Path], RunSummary]
 
 FOLDS = "folds"  # the subfolder that holds their runs
 _NAME, _KEY = "cross-validation", "cross_validation"
+_SET_BY_ROW_COUNT = ("train.lr", "train.weight_decay")  # by default
 _MAY_BE_NEGATIVE = ("r2", "loss")
 
 
@@ -62,15 +63,19 @@ def _trained_folds(
     for fold in range(1, count + 1):
         observer.note(f"Cross-validation: fold {fold} of {count}.")
         own = {"data.fold": fold, "data.compare": False, "data.leave_one_site_out": None}
+        run = RunFolder(folder / FOLDS / str(fold))
+        if run.checkpoint.exists():  # the run's own experiment.toml has other values for these
+            began = checkpoint.read_header(run.checkpoint)[1].settings
+            own |= {key: began[key] for key in _SET_BY_ROW_COUNT}
         try:
-            yield train(experiment.changed(own), folder / FOLDS / str(fold))
+            yield train(experiment.changed(own), run.path)
         except RunError as error:
             raise type(error)(f"In fold {fold} of {count}: {error}") from error.__cause__
 
 
 def _findings(experiment: Experiment, main: RunSummary, runs: Sequence[RunSummary]) -> Findings:
     metrics = {one.test_key: one for one in metrics_by_name().values() if one.test_key in runs[0]}
-    scores = [
+    scores: list[dict[str, Any]] = [
         {key: run.get(key) for key in metrics}
         | {f"metrics.{name}": value for name, value in run.get("metrics", {}).items()}
         for run in runs

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-_MISSING = ("?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "nat", "\\n")
+MISSING = ("?", "na", "n/a", "n.a.", "nan", "null", "#n/a", "<na>", "nat", "\\n")
 # Beside numbers these are missing too. Beside words they may be categories.
-_NO_NUMBER = ("none", "-", "--", "\u2013", "\u2014", ".", "#div/0!", "#value!", "#num!", "#ref!")
+NO_NUMBER = ("none", "-", "--", "\u2013", "\u2014", ".", "#div/0!", "#value!", "#num!", "#ref!")
 _GROUPED = r"^[-+]?[1-9]\d{0,2}(%s\d{3})+(%s\d*)?$"
 _UNIT = "[$€£¥%]"
 _TIME = r"(?:[ T](\d{1,2}):(\d\d)(?::(\d\d)(?:\.\d+)?)?(?:Z|([-+]\d\d:?\d\d))?)?$"
@@ -39,9 +39,19 @@ def folded(cells: pl.Series) -> pl.Series:
     return cells.str.normalize("NFKC").str.to_lowercase().str.replace_all(r"\s+", " ")
 
 
+def markers_of(name: str, missing: Sequence[object] | None) -> list[str]:
+    """Pick a column's markers from `data.missing`. One such as "chol = 0" holds in one column."""
+    markers = []
+    for marker in map(str, missing or ()):
+        column, _, value = (part.strip(" =") for part in marker.partition("="))
+        if not value or fold(column) == fold(name):
+            markers.append(value or marker)
+    return markers
+
+
 def without_missing(cells: pl.Series, markers: Sequence[object] = ()) -> pl.Series:
     """Put null where a cell says that it has no value. A marker such as -9 matches -9.0 too."""
-    missing = cells.str.to_lowercase().is_in([*_MISSING, *map(fold, markers)])
+    missing = cells.str.to_lowercase().is_in([*MISSING, *map(fold, markers)])
     codes = pl.Series([str(marker) for marker in markers], dtype=pl.String)
     if len(codes := codes.cast(pl.Float64, strict=False).drop_nulls()):
         plain = cells.str.replace(r",(\d\d?)$", ".$1").cast(pl.Float64, strict=False)
@@ -55,7 +65,7 @@ def blanked(cells: pl.Series, where: pl.Series) -> pl.Series:
 
 def is_absent(cells: pl.Series) -> pl.Series:
     """Tell whether each cell would be missing in a column of numbers."""
-    return cells.str.to_lowercase().is_in([*_MISSING, *_NO_NUMBER]).fill_null(True)
+    return cells.str.to_lowercase().is_in([*MISSING, *NO_NUMBER]).fill_null(True)
 
 
 def is_numeric(cells: pl.Series) -> pl.Series:

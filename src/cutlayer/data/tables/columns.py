@@ -31,19 +31,11 @@ class ColumnParser:
 
     def present(self, name: str) -> pl.Series:
         """Return its text or its value labels, with null where missing."""
-        codes = self._without_missing(self.grid.cells[name])
+        markers = cells.markers_of(name, self._settings.missing)
+        codes = cells.without_missing(self.grid.cells[name], markers)
         if not self.grid.value_labels:
             return codes
-        return self._without_missing(self.grid.labels_of(codes).fill_null(codes))
-
-    def _without_missing(self, text: pl.Series) -> pl.Series:
-        """Apply `data.missing` too. A marker "chol = 0" holds in one column."""
-        markers = []
-        for marker in map(str, self._settings.missing or ()):
-            column, _, value = (part.strip(" =") for part in marker.partition("="))
-            if not value or cells.fold(column) == cells.fold(text.name):
-                markers.append(value or marker)
-        return cells.without_missing(text, markers)
+        return cells.without_missing(self.grid.labels_of(codes).fill_null(codes), markers)
 
     def blank(self, rows: pl.Series, names: Collection[str]) -> None:
         """Empty the left-out rows, such as totals, so that they decide no column's kind."""

@@ -233,10 +233,10 @@ def _is_an_axis(columns: pl.DataFrame) -> bool:
     first, steps = numbers[0], np.diff(numbers)
     are_years = (numbers == numbers.round()) & (numbers >= 1700) & (numbers <= 2200)
     are_years = are_years.all(axis=1) & (abs(steps) <= 10).all(axis=1)
-    in_order = (steps > 0).all(axis=1) | (steps < 0).all(axis=1)
+    in_order: Array = np.asarray((steps > 0).all(axis=1) | (steps < 0).all(axis=1))
     if are_years[0] and in_order[0]:
         return bool(are_years[1:].mean() < 0.1)
-    are_even = in_order & np.isclose(steps, steps[:, :1]).all(axis=1)
+    are_even: Array = in_order & np.isclose(steps, steps[:, :1]).all(axis=1)
     is_apart = (first > numbers[1:]).all() or (first < numbers[1:]).all()
     return bool(columns.width > 3 and are_even[0] and is_apart and not are_even[1:].any())
 

@@ -14,13 +14,13 @@ def described_table(form: Form, encoding: Encoding, settings: DataSettings) -> d
     for name, column in encoding.columns.items():
         own = {"categories"} if column.kind == "category" else {"mean", "scale"}
         entry = {"name": name} | column.model_dump(include={"kind", "flags_missing", *own})
-        columns.append(entry | {"missing": _markers(name, settings)})
+        columns.append(entry | {"missing": cells.markers_of(name, settings.missing)})
     return {
         "columns": columns,
         "features": [list(feature) for feature in encoding.features],
         "limit": 1 if encoding.from_schema else 1e30,
-        "missing": list(cells._MISSING),
-        "missing_unless_category": list(cells._NO_NUMBER),
+        "missing": list(cells.MISSING),
+        "missing_unless_category": list(cells.NO_NUMBER),
         "decimal": settings.decimal,
         **described_layout(form),
     }
@@ -28,12 +28,3 @@ def described_table(form: Form, encoding: Encoding, settings: DataSettings) -> d
 
 def described_layout(form: Form) -> dict[str, Any]:
     return {"layout": form.columns, "outcomes": form.outcomes}
-
-
-def _markers(name: str, settings: DataSettings) -> list[str]:
-    markers = []
-    for marker in map(str, settings.missing or ()):
-        column, _, value = (part.strip(" =") for part in marker.partition("="))
-        if not value or cells.fold(column) == cells.fold(name):
-            markers.append(value or marker)
-    return markers
