@@ -441,7 +441,7 @@ def _read(model: Model, paths: list[Path]) -> tuple[Any, dict[str, Any]]:
 
 
 def _as_csv(columns: dict[str, Any], found: dict[str, Any], classes: list[Any]) -> str:
-    own = {}
+    own: dict[str, Any] = {}
     for name, array in found.items():
         if array.ndim > 2:
             raise UnreadableError("Each prediction is an array. Give --out a name ending in .npz.")

@@ -100,6 +100,7 @@ def _with_encoding(
         federation,
         form=form.model_copy(update={"columns": [names[name] for name in form.columns]}),
         tables=tables,
+        has_fixed_encoding=True,
         notes=(*federation.notes, *_changes(tables[0], encoding)),
     ).with_encoding(encoding)
 
@@ -129,7 +130,10 @@ def _changes(part: Examples, encoding: Encoding) -> Iterator[str]:
     for name, column in encoding.columns.items():
         if name not in table.columns:
             yield f"Warning: {name!r} is empty now, so the model gets no value of it."
-        elif column.kind == "category":
+            continue
+        if (count := table[name].null_count()) and not column.flags_missing:
+            yield f"The earlier model has no input that marks the {count:,} missing cell(s) of {name!r}."
+        if column.kind == "category":
             own = table[name].drop_nulls().cast(str)
             if len(new := own.filter(~own.is_in(column.categories))):
                 yield (

@@ -57,7 +57,9 @@ class EarlierRun:
                 f"the model of {self.path} is {earlier.name}. Name your copy in model.name."
             )
         unset = (key for key, _ in own if key not in (*own.model_fields_set, *_NOT_TAKEN))
-        return experiment.changed({f"model.{key}": getattr(earlier, key) for key in unset})
+        # A setting that was at its default stays unset, so that defaults that follow from it hold.
+        others = (key for key in unset if getattr(earlier, key) != getattr(own, key))
+        return experiment.changed({f"model.{key}": getattr(earlier, key) for key in others})
 
     def inheritance(self, experiment: Experiment) -> Inheritance:
         """Say what the new run owes to this one. The experiment has its defaults filled in."""
@@ -70,6 +72,9 @@ class EarlierRun:
         data, earlier = experiment.data, self.experiment.data
         if None not in (data.label, earlier.label) and fold(data.label) != fold(earlier.label):
             yield f"Warning: data.label was {earlier.label!r} in that run, and is {data.label!r}."
+        for key in ("missing", "relabel"):
+            if (was := getattr(earlier, key)) and was != getattr(data, key):
+                yield f"Warning: that run read its cells with data.{key} = {was!r}, and this does not."
         if not (data.holdout or data.validation):
             return
         cause = self._why_sides_change(experiment)

@@ -41,6 +41,7 @@ def read_labelled_table(
     grid = new_grid(table, form, encoding, settings)
     require_columns(grid, form.outcomes, " The rows need their labels to be scored.")
     file = _NewLabels(grid, settings)
+    file.blank_totals()
     outcomes = read_outcomes([file], _roles(grid, form, settings, classes), settings)
     usable = outcomes.usable & grid.cells[form.text].is_not_null() if form.text else outcomes.usable
     kept, notes = usable.to_numpy(), [*outcomes.describe(len(grid)), *file.notes]
@@ -61,7 +62,7 @@ def _roles(grid: CellGrid, form: Form, settings: DataSettings, classes: Sequence
     label: Any = settings.label if isinstance(settings.label, str) else form.labels or form.label
     named = DataSettings(source=settings.source, label=label, time=form.time, text=form.text)
     roles = assign_roles([grid], form.columns, named)
-    if roles.label_columns != (form.labels or [form.label]):
+    if roles.label_columns != (form.labels or [str(form.label)]):
         raise InputError(f"data.label: the model predicts {listing(form.outcomes)}, not {label!r}.")
     # Classes such as 0, 1 and "3+" stay words in a file that has few of the last.
     has_words = any(isinstance(name, str) for name in classes) and classes != form.outcomes
