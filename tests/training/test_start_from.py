@@ -193,7 +193,7 @@ def test_after_a_run_without_noise_there_is_no_epsilon():
     first_run()
     privacy = on(patients(), AGAIN | PRIVATE, report=True, out="second").summary["privacy"]
     assert (privacy["epsilon"], privacy["epsilon_coordinator"]) == (None, None)
-    assert "For a row that no earlier run had, ε = " in privacy["reason"]
+    assert "Only for a row that no earlier run had" in privacy["reason"]
     assert "gives no guarantee" in Path("second/report.html").read_text(encoding="utf-8")
 
 

@@ -40,11 +40,10 @@ def privacy_of(trainer: Trainer, rounds: int, kept_to_the_plan: bool) -> dict[st
         found = _for_a_client(trainer, rounds, kept_to_the_plan, releases)
     is_seeded = not (privacy.secret_noise or experiment.data.source == AT_SITES)
     accounts = trainer.job.inherited.accounts
-    found = with_earlier_runs(found, accounts) if accounts else found
     was_seeded = any(own.get("seeded") for own in accounts)
     if found["epsilon"] is not None and (is_seeded or was_seeded):
         found["reason"] += _SEEDED if is_seeded else _SEEDED.replace("This", "An earlier", 1)
-    return found | {
+    return (with_earlier_runs(found, accounts) if accounts else found) | {
         "seeded": is_seeded or was_seeded,
         "secure_aggregation": privacy.secure_aggregation,
         "releases": [one._asdict() | {"cover": one.cover.value} for one in releases],

@@ -94,8 +94,8 @@ def with_earlier_runs(
     if epsilon is None:
         reason = (
             "There is no ε: the run starts from a model whose training has none that composes "
-            f"with it. For a {found['unit']} that no earlier run had, ε = {rounded_up(own)} at "
-            f"δ = {found['delta']:g} against anyone who sees the model."
+            f"with it. Only for a {found['unit']} that no earlier run had does this run's own hold: "
+            f"{found['reason']}"
         )
         return total | {"epsilon": None, "epsilon_coordinator": None, "reason": reason}
     runs = [*accounts, found]
