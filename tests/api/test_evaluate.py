@@ -66,6 +66,20 @@ def test_two_classes():
     assert [own["accuracy"] for own in found["per_class"]] == pytest.approx(recalls)
 
 
+def test_the_runs_own_threshold_decides_in_evaluate_and_in_predict():
+    run = trained(**{"report.sensitivity": 0.95, "data.validation": 0.4})
+    threshold = run.summary["clinical"]["threshold"]["probability"]
+    found, predicted = scored(run), cutlayer.predict(run, "new.csv")
+    y, flagged = [row[4] == "well" for row in NEW], predicted.probabilities[:, 1] >= threshold
+    assert (predicted.decision == "well").tolist() == flagged.tolist()
+    assert (predicted.decision != predicted.predicted).any()
+    counts = found["clinical"]["threshold"]["confusion"]
+    order = ("true_negative", "false_positive", "false_negative", "true_positive")
+    assert [counts[key] for key in order] == metrics.confusion_matrix(y, flagged).ravel().tolist()
+    assert found["guessing"]["test_accuracy"] == max(np.mean(y), 1 - np.mean(y))
+    assert found["intervals"]["auc"][0] < found["auc"] < found["intervals"]["auc"][1]
+
+
 def test_three_classes_of_which_a_file_may_lack_one_or_spell_them_otherwise():
     run = trained(**{"data.label": "city"})
     found, predicted = scored(run), cutlayer.predict(run, "new.csv")
@@ -113,6 +127,8 @@ def test_survival():
     found, risk = scored(run), cutlayer.predict(run, "new.csv").predicted
     times, events = [int(row[0]) for row in NEW], [row[4] == "ill" for row in NEW]
     assert_scores(found, c_index=concordance_index(times, -risk, events))
+    page = cutlayer.evaluate(run, "new.csv").folder / "report.html"
+    assert "Survival by risk group" in page.read_text(encoding="utf-8")
 
 
 SCHEMA = 'format = 1\ncolumns.age.range = [30, 80]\nlabel.classes = ["well", "ill"]'
@@ -145,7 +161,7 @@ def test_a_file_with_one_class(label):
     found, predicted = scored(run, well), cutlayer.predict(run, "new.csv").predicted
     assert found["auc"] is None
     assert_scores(found, test_accuracy=np.isin(predicted.astype(str), ["well", "0"]).mean())
-    assert "all the rows have one class" in " ".join(found["notes"])
+    assert "cannot show whether the model finds any other" in " ".join(found["notes"])
 
 
 def test_rows_without_a_label_are_left_out_and_files_are_pooled():

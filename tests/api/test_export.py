@@ -64,7 +64,7 @@ def assert_as_predicted(found, expected):
         assert found["probabilities"] == pytest.approx(expected.probabilities, abs=1e-5)
 
 
-@pytest.mark.parametrize("settings", [{}, {"data.schema": "schema.toml"}])
+@pytest.mark.parametrize("settings", [{"report.sensitivity": 0.9}, {"data.schema": "schema.toml"}])
 def test_raw_rows_in_a_process_without_cutlayer_or_torch(settings):
     save("schema.toml", SCHEMA)
     run, table = on_table(**settings), visits(30, 1)
@@ -74,7 +74,10 @@ def test_raw_rows_in_a_process_without_cutlayer_or_torch(settings):
     assert cutlayer.export(run, out="out") == Path("out")
     found = list(csv.DictReader(alone("new.csv").stdout.splitlines()))
     expected = list(csv.DictReader("".join(cutlayer.predict(run, "new.csv").csv()).splitlines()))
-    assert len(found) == 30
+    assert (len(found), "decision" in found[0]) == (30, "report.sensitivity" in settings)
+    card = Path("out/README.md").read_text(encoding="utf-8")
+    assert ("Threshold for 90% sensitivity" in card) == ("decision" in found[0])
+    assert "| 95% interval | Guessing |" in card
     for own, wanted in zip(found, expected, strict=True):
         for name in ("probability_ill", "probability_well"):
             assert float(own.pop(name)) == pytest.approx(float(wanted.pop(name)), abs=1e-5)
@@ -96,6 +99,8 @@ def test_a_regression_on_a_table_gives_the_labels_units():
     model = Model(cutlayer.export(run))
     new = dict(zip(COLUMNS, zip(*visits(9, 1), strict=True), strict=True))
     assert_as_predicted(model.predict(new), cutlayer.predict(run, new))
+    with pytest.raises(UnreadableError, match="even for one row"):
+        model.predict(dict.fromkeys(COLUMNS, "63"))
 
 
 @pytest.mark.parametrize("name", ["one flat logit", "multi-label", "masks", "tokens", "survival"])

@@ -112,6 +112,12 @@ def test_a_missing_column_is_refused_and_an_empty_one_is_noted():
     assert "'weight' is empty now" in said(on([[r[0], "", *r[2:]] for r in patients()], AGAIN))
 
 
+def test_markers_that_the_earlier_run_had_are_not_dropped_silently():
+    first_run(**{"data.missing": "age = 59"})
+    assert "data.missing was ['age = 59'] in that run" in said(on(patients(), AGAIN))
+    assert "Warning" not in said(on(patients(), AGAIN | {"data.missing": "age = 59"}))
+
+
 def test_an_own_model_is_never_taken_from_the_folder():
     model, data = seeded(small_mlp), rows(30)
     first = train({}, model, data, out="first")

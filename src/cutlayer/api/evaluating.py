@@ -23,9 +23,10 @@ from cutlayer.data.unlabelled import locate
 from cutlayer.errors import InputError, describe
 from cutlayer.models import cast_module
 from cutlayer.tasks import OutputBatch, Scores, Task
+from cutlayer.tasks.clinical import clinical_scores, imbalance_warnings
 from cutlayer.tasks.custom import Custom, OwnLoss
 from cutlayer.training import Inputs, RunFolder, storage
-from cutlayer.training.evaluation import _by_class
+from cutlayer.training.evaluation import scored
 from cutlayer.training.run import versions
 
 _OF_THE_RUN = ("method", "model", "classes", "outputs", "input_shape")
@@ -86,16 +87,9 @@ def evaluate(
             "client": client,
             "task": task.name,
             **{key: trained.summary[key] for key in _OF_THE_RUN},
-            "test_rows": len(scores),
             "test_basis": "new rows",
-            **dict.fromkeys(("test_accuracy", "balanced_accuracy", "auc")),
-            **{metric.test_key: metric(scores) for metric in task.metrics},
-            **(
-                _by_class(list(task.classes), np.zeros(0), scores)
-                if "hit" in scores.columns
-                else {}
-            ),
-            **task.details(scores),
+            **scored(task, scores),
+            **clinical_scores(task, scores, trained.threshold),
             "notes": list(dict.fromkeys(notes)),
         }
         with storage.owning(folder):
@@ -145,7 +139,6 @@ def _warnings(
     seen = {path.resolve() for path in matches(trained.experiment.data.source)}
     for path in (one for one in sources if isinstance(one, Path) and one.resolve() in seen):
         yield f"Warning: the run trained on {path.name}, so these scores are too good."
-    if "label" in scores.columns and len(np.unique(scores.columns["label"])) == 1:
-        yield "Warning: all the rows have one class, so no score tells how well the model ranks."
+    yield from imbalance_warnings(trained.task, scores)
     if client is None and trained.folder.clients.exists() and trained.summary["kind"] != "site":
         yield "Each client has a model of its own, which --client chooses. This is the global one."

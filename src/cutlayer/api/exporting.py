@@ -76,7 +76,7 @@ def _write(trained: TrainedModel, client: str | None, folder: Path) -> None:
         "versions": versions(),
         "task": trained.task.name,
         "classes": trained.summary["classes"],
-        "threshold": None,
+        "threshold": trained.threshold and trained.threshold["probability"],
         **_inputs(trained, folder),
         "graph": write_graph(trained, folder / "model.onnx"),
     }

@@ -70,8 +70,12 @@ def predict(
     if baseline:
         survival = dict(zip(times, chance_of_survival(baseline, predicted, times).T, strict=True))
     columns, classes = _columns(sources, parts), summary["classes"]
+    decision = None
+    if trained.threshold and probabilities is not None:
+        flagged = probabilities[:, 1] >= trained.threshold["probability"]
+        decision = np.array(classes)[flagged.astype(int)]
     predictions = Predictions(
-        predicted, probabilities, classes, columns, notes, task.name, survival
+        predicted, probabilities, classes, columns, notes, task.name, survival, decision
     )
     if out is not None:
         predictions.save(out)

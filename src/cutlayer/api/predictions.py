@@ -29,6 +29,7 @@ class Predictions:
     notes: list[str]
     task: str = "classification"
     survival: dict[float, Array] = field(default_factory=dict)  # each row's chance, by the time
+    decision: Array | None = None  # each row's class at the run's threshold, if it chose one
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -39,6 +40,7 @@ class Predictions:
         if self.probabilities is not None:
             titles = [f"probability_{label}" for label in self.classes]
             own |= dict(zip(titles, self.probabilities.T, strict=True))
+        own |= {} if self.decision is None else {"decision": self.decision}
         own |= {f"survival_{time:.15g}": chances for time, chances in self.survival.items()}
         header = [f"{name} (input)" if name in own else name for name in self.columns]
         rows = zip(*self.columns.values(), *own.values(), strict=True)
@@ -82,6 +84,8 @@ class Predictions:
         }
         if self.probabilities is not None:
             arrays["probabilities"] = self.probabilities
+        if self.decision is not None:
+            arrays["decision"] = self.decision
         return arrays | {f"survival_{time:.15g}": own for time, own in self.survival.items()}
 
 

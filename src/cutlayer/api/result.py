@@ -15,7 +15,7 @@ from cutlayer.reports import write_advice_report, write_report
 from cutlayer.reports.advice import advice_table
 from cutlayer.reports.evaluation import evaluation_tables, write_evaluation_report
 from cutlayer.reports.records import Record, group, read_records, read_sweep
-from cutlayer.reports.table import site_table, tables
+from cutlayer.reports.table import tables
 from cutlayer.sampling import draws
 from cutlayer.search.advice import AdviceFolder
 from cutlayer.search.sweep import SweepFolder
@@ -63,8 +63,6 @@ class Result:
 
     def tables(self) -> dict[str, list[list[str]]]:
         """Return all the report's tables by title: the results, and any others that apply."""
-        if self.summary["kind"] == "site":
-            return {"Results": site_table(self.summary)}
         if self.summary["kind"] == "advice":
             return {"Results": advice_table(self.summary)}
         if self.summary["kind"] == "evaluation":

@@ -56,6 +56,8 @@ class Table:
     def __init__(
         self, columns: Mapping[Any, Any], lines: Sequence[int] = (), separator: str = ""
     ) -> None:
+        if any(isinstance(columns[n], str) or not np.iterable(columns[n]) for n in columns):
+            raise UnreadableError("Give a list of cells for each column, even for one row.")
         self.names = {_folded(name).strip(): str(name) for name in columns}
         self.cells = {
             key: list(map(_text, columns[n])) for key, n in zip(self.names, columns, strict=False)

@@ -65,6 +65,12 @@ class TrainedModel:
     def reads_text(self) -> bool:
         return bool(self.recipe and self.recipe.form.text)
 
+    @property
+    def threshold(self) -> dict[str, Any] | None:
+        """Return the threshold that the run chose on its validation rows, if it chose one."""
+        found: dict[str, Any] | None = self.summary.get("clinical", {}).get("threshold")
+        return found
+
     @cached_property
     def module(self) -> nn.Module:
         return trained_module(self.result, self.experiment, self.weights, self.like)

@@ -1,30 +1,34 @@
-"""This module shows how a trained model scored on new rows."""
+"""This module shows how a trained model scored, from a summary alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from cutlayer.reports import _saved, _write_page
+from cutlayer.reports.clinical import summary_plots, threshold_tables
+from cutlayer.reports.records import Group, Record
+from cutlayer.reports.scores import Summary, fold_tables, scores_table
 from cutlayer.reports.style import Tables
-from cutlayer.tasks import metrics_by_name
+from cutlayer.reports.tasks import task_plots, task_tables
 
 
-def evaluation_tables(summary: Mapping[str, Any]) -> Tables:
-    rows = [["Rows", f"{summary['test_rows']:,}"]]
-    for metric in metrics_by_name().values():
-        if (value := summary.get(metric.test_key)) is not None:
-            rows.append([metric.title, metric.shown(value)])
-    return {"Results": [["Score", "Value"], *rows]}
+def as_group(summary: Summary, folder: Path, settings: Summary | None = None) -> Group:
+    return Group("", [Record(folder, dict(settings or {}), dict(summary), {})])
 
 
-def write_evaluation_report(
-    summary: Mapping[str, Any], folder: Path, formats: Sequence[str]
-) -> Path:
+def evaluation_tables(summary: Summary) -> Tables:
+    found = {"Results": scores_table(summary)} if summary["test_rows"] else {}
+    found |= fold_tables(summary) | threshold_tables(summary)
+    return found | task_tables([as_group(summary, Path())])
+
+
+def write_evaluation_report(summary: Summary, folder: Path, formats: Sequence[str]) -> Path:
+    run, data = (Path(summary[key]).name for key in ("run", "data"))
+    plots = summary_plots({run: summary}), task_plots([as_group(summary, folder)])
     return _write_page(
         folder,
-        title=f"{Path(summary['run']).name} on {Path(summary['data']).name}",
+        title=f"{run} on {summary['test_rows']:,} rows of {data}",
         tables=evaluation_tables(summary),
         notes=summary["notes"],
-        figures=_saved(list, folder, formats),
+        figures=_saved(lambda: (plot for own in plots for plot in own), folder, formats),
         settings={key: [summary[key]] for key in ("run", "data", "client") if summary[key]},
     )

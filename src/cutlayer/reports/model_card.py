@@ -1,7 +1,7 @@
 """This module writes an exported model's card, in Markdown (Mitchell et al. 2019).
 
-The card travels with the model. So it has no path, seed or note of the run, and of the training
-rows only their number.
+The card travels with the model. So it has no path or seed, and of the training rows only their
+number and the encoding that the model needs.
 """
 
 import re
@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from cutlayer.config import AT_SITES, Experiment
-from cutlayer.reports.evaluation import evaluation_tables
+from cutlayer.reports.evaluation import as_group, evaluation_tables
 from cutlayer.reports.privacy import statements
-from cutlayer.reports.records import Group, Record
 from cutlayer.text import printable
 from cutlayer.training.dp_sgd.guarantee import rounded_up
+from cutlayer.training.earlier_run import SEEN_BEFORE
 
 _MOST_NAMED = 30
+_SHOWN_NOTES = (SEEN_BEFORE, "Warning: the threshold rests")
 _Json = Mapping[str, Any]
 
 
@@ -100,28 +101,32 @@ def _data(experiment: Experiment, summary: _Json, description: _Json) -> Iterato
 
 
 def _scores(summary: _Json, client: str | None) -> Iterator[str]:
-    if not summary["test_rows"]:
-        yield "The run held no rows out, so it has no scores."
-        return
     where = " of the site that exported it" if summary["kind"] == "site" else ""
-    yield f"These are from the {summary['test_basis']}{where}, which the run did not train on."
+    if rows := summary["test_rows"]:
+        yield f"The model was scored on the {summary['test_basis']}{where}, {rows:,} in all."
+    else:
+        yield "No row was held out from this model, so it has no scores of its own."
     if client:
-        yield "They are the whole run's, and not those of this client's model alone."
+        yield "The scores are the whole run's, and not those of this client's model alone."
+    if summary.get("guessing"):
+        yield "Guessing is the best that one answer for every row could score."
     for title, table in evaluation_tables(summary).items():
         yield from [] if title == "Results" else [f"### {_text(title)}"]
         yield _table(table)
+    # These are the only notes that qualify the scores and tell nothing of the training rows.
+    yield from (_text(note) for note in summary["notes"] if note.startswith(_SHOWN_NOTES))
 
 
 def _privacy(experiment: Experiment, summary: _Json, description: _Json) -> Iterator[str]:
     privacy = summary.get("privacy", {})
-    record = Record(Path(), experiment.flat(), dict(summary), {})
     if "releases" in privacy:
-        (statement,) = statements([Group("", [record])])
+        (statement,) = statements([as_group(summary, Path(), experiment.flat())])
         yield from map(_text, statement.promise)
         if privacy.get("earlier") and privacy["epsilon"] is not None:
             yield "That ε counts the earlier runs from whose model this one started."
-        yield from (_table(statement.released), "What is not covered:")
-        yield _bullets(map(_text, statement.not_covered))
+        yield _table(statement.released)
+        if statement.not_covered:
+            yield from ("What is not covered:", _bullets(map(_text, statement.not_covered)))
     elif (spent := privacy.get("all_runs", {})).get("epsilon") is not None:
         yield (
             f"For one {privacy['unit']} of this site's training data, the {spent['runs']} private "

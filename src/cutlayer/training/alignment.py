@@ -132,7 +132,7 @@ def _changes(part: Examples, encoding: Encoding) -> Iterator[str]:
             yield f"Warning: {name!r} is empty now, so the model gets no value of it."
             continue
         if (count := table[name].null_count()) and not column.flags_missing:
-            yield f"The earlier model has no input that marks the {count:,} missing cell(s) of {name!r}."
+            yield f"No input of the earlier model marks the {count:,} empty cell(s) of {name!r}."
         if column.kind == "category":
             own = table[name].drop_nulls().cast(str)
             if len(new := own.filter(~own.is_in(column.categories))):

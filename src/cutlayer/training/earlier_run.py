@@ -14,7 +14,7 @@ from cutlayer.training.folder import RunFolder
 from cutlayer.user_code import file_in
 
 _NOT_TAKEN = ("weights", "start_from")
-_SEEN_BEFORE = "Warning: the earlier model may have trained on rows that are held out now"
+SEEN_BEFORE = "Warning: the earlier model may have trained on rows that are held out now"
 _ACCOUNT = ("unit", "delta", "clients", "overlaps", "epsilon_coordinator", "seeded")
 
 
@@ -74,15 +74,15 @@ class EarlierRun:
             yield f"Warning: data.label was {earlier.label!r} in that run, and is {data.label!r}."
         for key in ("missing", "relabel"):
             if (was := getattr(earlier, key)) and was != getattr(data, key):
-                yield f"Warning: that run read its cells with data.{key} = {was!r}, and this does not."
+                yield f"Warning: data.{key} was {was!r} in that run, and has changed."
         if not (data.holdout or data.validation):
             return
         cause = self._why_sides_change(experiment)
-        if not cause and any(note.startswith(_SEEN_BEFORE) for note in self.summary["notes"]):
+        if not cause and any(note.startswith(SEEN_BEFORE) for note in self.summary["notes"]):
             cause = "that run had the same warning"
         if cause:
             yield (
-                f"{_SEEN_BEFORE}, since {cause}. If both runs have such rows, the scores are too "
+                f"{SEEN_BEFORE}, since {cause}. If both runs have such rows, the scores are too "
                 "good. Score the model on new rows with cutlayer evaluate."
             )
 

@@ -94,7 +94,7 @@ def with_earlier_runs(
     if epsilon is None:
         reason = (
             "There is no ε: the run starts from a model whose training has none that composes "
-            f"with it. Only for a {found['unit']} that no earlier run had does this run's own hold: "
+            f"with it. Only for a {found['unit']} that no earlier run had does this one's hold: "
             f"{found['reason']}"
         )
         return total | {"epsilon": None, "epsilon_coordinator": None, "reason": reason}
