@@ -184,7 +184,8 @@ def test_it_warns_just_when_training_rows_are_held_out_now(settings, cause):
 def test_the_epsilon_is_that_of_one_run_with_all_the_steps():
     first_run(**PRIVATE)
     second = on(patients(), AGAIN | PRIVATE | {"train.rounds": 2}, out="second")
-    third = on(patients(), AGAIN | PRIVATE | {"train.rounds": 3, "model.start_from": "second"})
+    shutil.copytree("second", "first", dirs_exist_ok=True)  # as with a folder named "latest"
+    third = on(patients(), AGAIN | PRIVATE | {"train.rounds": 3})
     for found, rounds, alone in (second, 6, 2), (third, 9, 3):
         whole, own = (
             on(patients(), FIRST | PRIVATE | {"train.rounds": n}) for n in (rounds, alone)

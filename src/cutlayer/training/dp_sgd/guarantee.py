@@ -111,7 +111,9 @@ def with_earlier_runs(
 
 def composition(runs: Sequence[Mapping[str, Any] | None], what: str) -> dict[str, Any]:
     """Compose runs on the same rows, from the `privacy` of each. None is a run without one."""
-    earlier = {own["run"]: own for run in runs if run for own in run.get("earlier", ())}
+    # Runs may share their earlier ones. One folder's name may have been used for several in turn.
+    chains = (run.get("earlier", ()) for run in runs if run)
+    earlier = {(at, own["run"]): own for chain in chains for at, own in enumerate(chain)}
     runs = [*earlier.values(), *runs]
     known = [run for run in runs if run and run.get("unit") in ("row", "group")]
     units, delta = {run["unit"] for run in known}, min(run["delta"] for run in known)
