@@ -39,10 +39,13 @@ def clinical_tables(groups: Sequence[Group]) -> Tables:
 def threshold_tables(summary: Summary, whose: str = "") -> Tables:
     if not (threshold := summary.get("clinical", {}).get("threshold")):
         return {}
-    name = shortened(summary["clinical"]["positive"], 30)
+    other, name = (shortened(label, 30) for label in summary["classes"])
     title = f"Threshold for {threshold['wanted_sensitivity'] * 100:g}% sensitivity{whose}"
-    rule = f"Flag a probability of class {name} of at least"
-    rates = [["", "Value", "95% interval"], [rule, _floored(threshold["probability"]), NOTHING]]
+    rule = f"Lowest flagged probability of class {name}"
+    rates = [
+        ["Measure", "Value", "95% interval"],
+        [rule, _floored(threshold["probability"]), NOTHING],
+    ]
     if not (counts := threshold.get("confusion")):
         return {title: [row[:2] for row in rates]}
     for key, words in _RATES.items():
@@ -52,7 +55,7 @@ def threshold_tables(summary: Summary, whose: str = "") -> Tables:
     confusion = [
         ["True class", "Flagged", "Not flagged"],
         [name, f"{counts['true_positive']:,}", f"{counts['false_negative']:,}"],
-        [f"Not {name}", f"{counts['false_positive']:,}", f"{counts['true_negative']:,}"],
+        [other, f"{counts['false_positive']:,}", f"{counts['true_negative']:,}"],
     ]
     return {title: rates, f"The {summary['test_basis']} at that threshold{whose}": confusion}
 

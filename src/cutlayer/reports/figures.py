@@ -24,6 +24,7 @@ from cutlayer.reports.style import (
 )
 from cutlayer.reports.tasks import task_plots
 from cutlayer.tasks import Metric, metrics_by_name
+from cutlayer.tasks.classification import ACCURACY
 
 THIRDS = ("head", "middle", "tail")
 _NAMES = {
@@ -153,7 +154,7 @@ def _per_class(groups: Sequence[Group]) -> Axes | None:
         for group in groups
         if all(record.summary["classes"] == classes for record in group.scored)
     }
-    return _dots(groups, series, "Class", classes, metrics_by_name()["accuracy"])
+    return _dots(groups, series, "Class", classes, ACCURACY)
 
 
 def _per_client(groups: Sequence[Group], key: str) -> Axes | None:

@@ -10,6 +10,7 @@ from typing import Any
 from cutlayer.tasks import curves, estimates, ranking
 from cutlayer.tasks.classification import Classification, counts_by_class, probabilities_of
 from cutlayer.tasks.estimates import Interval
+from cutlayer.tasks.regression import Regression
 from cutlayer.tasks.task import Scores, Task
 from cutlayer.tasks.threshold import at_threshold
 
@@ -20,7 +21,7 @@ def clinical_scores(
     task: Task, test: Scores, threshold: Mapping[str, Any] | None = None
 ) -> dict[str, Any]:
     """Return the summary's `intervals` and, for two classes, its `clinical`."""
-    intervals = {key: ends for key, ends in _intervals(test) if ends}
+    intervals = {key: ends for key, ends in _intervals(task, test) if ends}
     found: dict[str, Any] = {"intervals": intervals} if intervals else {}
     if not has_two_classes(task) or not (len(test) or threshold):
         return found
@@ -70,13 +71,14 @@ def _curves(task: Task, test: Scores) -> Iterator[tuple[str, curves.Curve]]:
         yield "decision", curves.decision(probabilities_of(margins), positive)
 
 
-def _intervals(test: Scores) -> Iterator[tuple[str, Interval | None]]:
+def _intervals(task: Task, test: Scores) -> Iterator[tuple[str, Interval | None]]:
     columns = test.columns
-    if "residual" in columns:  # which no real site sends, so the errors are each row's own
+    # No real site sends residuals, so with them the errors are each row's own.
+    if isinstance(task, Regression) and "residual" in columns:
         yield "mae", estimates.mean(columns["absolute error"]).of_an_error()
         squares = columns["squared error"].reshape(len(test), -1).mean(axis=1)
         yield "rmse", [end**0.5 for end in estimates.mean(squares).of_an_error() or ()]
-    if "hit" not in columns:
+    if not isinstance(task, Classification) or not len(test):
         return
     labels, hits = columns["label"], columns["hit"]
     yield "test_accuracy", estimates.wilson(int(hits.sum()), len(test))

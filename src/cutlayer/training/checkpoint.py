@@ -80,10 +80,12 @@ class Identity:
             tensors = [torch.tensor(list(federation.sizes.values()))]
         model = network.state_dict(network.start())
         shapes = {name: list(tensor.shape) for name, tensor in model.items()}
+        # A resumed run reads the earlier run's privacy again, so that must be the same run.
+        fixed = network.frozen() | (network.start() if experiment.model.start_from else {})
         return cls(
             settings=experiment.flat(),
             data=digest_of(list(federation.clients), tensors),
-            model=digest_of(shapes, network.frozen().values()),
+            model=digest_of(shapes, fixed.values()),
             machine=f"the {engine} engine on {job.device.type}",
             method=hash_of(file) if (file := file_in(experiment.method.name)) else None,
             loss=hash_of(file) if (file := file_in(experiment.train.loss)) else None,
@@ -115,7 +117,10 @@ class Identity:
         if not changed and self.data != now.data:
             yield "the data has changed"
         if not changed and self.model != now.model:
-            yield "the model's layers or frozen weights have changed"
+            earlier = ", or the model in model.start_from has" * bool(
+                now.settings["model.start_from"]
+            )
+            yield f"the model's layers or frozen weights have changed{earlier}"
         if not changed and self.method != now.method:
             yield "the method's file has changed"
         if not changed and self.loss != now.loss:

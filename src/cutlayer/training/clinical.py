@@ -29,10 +29,11 @@ def clinical_findings(evaluation: Evaluation, sensitivity: float | None) -> Find
 
 
 def _threshold_notes(task: Task, threshold: Mapping[str, Any] | None) -> Iterator[str]:
-    yield (
-        f"report.sensitivity is the share of the class {task.classes[1]!r} that is found. For the "
-        'other class, write data.label as a comparison, such as "outcome == ill".'
-    )
+    if list(task.classes) != [0, 1]:  # words are sorted, so "well" comes after "ill"
+        yield (
+            f"report.sensitivity is the share of the class {task.classes[1]!r} that is found. For "
+            'the other class, write data.label as a comparison, such as "outcome == ill".'
+        )
     if threshold is None:
         yield "Warning: there is no threshold, as no validation row with that class was scored."
     elif (count := threshold["validation_positives"]) < _ENOUGH_POSITIVES:
