@@ -146,6 +146,9 @@ def test_it_resumes_to_the_model_of_an_unbroken_run():
     assert_same(resumed.state_dict(), whole.state_dict(), 0)
     stored = cutlayer.run("second/experiment.toml", report=False, progress=False)
     assert_same(stored.state_dict(), whole.state_dict(), 0)
+    on(patients(), FIRST | {"train.rounds": 5}, name="old.csv", out="first", resume=True)
+    with pytest.raises(InputError, match=r"Cannot resume .*model\.start_from"):
+        on(patients(seed=1), AGAIN | {"train.rounds": 6}, out="second", resume=True)
 
 
 def test_a_worker_needs_no_access_to_the_folder():

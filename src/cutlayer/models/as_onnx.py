@@ -1,10 +1,6 @@
 """This module writes a module as ONNX, and checks the file against it under onnxruntime."""
 
-import logging
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
-from io import StringIO
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cutlayer.errors import InputError, describe
+from cutlayer.models.capture import silenced
 
 INPUT, OPSET = "inputs", 18
 TOLERANCE = 1e-5  # for numbers above 1, as a share of the largest
@@ -22,7 +19,7 @@ def write_onnx(
 ) -> None:
     """Export a module that returns a tuple. The input's `axes` may have any length."""
     try:
-        with _quiet():
+        with silenced():
             program = torch.onnx.export(
                 module,
                 (example,),
@@ -66,15 +63,3 @@ def largest_difference(path: Path, trials: Sequence[tuple[Tensor, Mapping[str, T
                 )
             largest = max(largest, float(gap))
     return largest
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence the exporter, which logs every optional package that it does not find."""
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
-            yield
-    finally:
-        logging.disable(before)

@@ -165,7 +165,7 @@ def trace_symbolically(
 def _traced(
     root: _Root, sealed: dict[str, str], inlines: bool, held: Collection[str]
 ) -> fx.GraphModule:
-    with ExitStack() as stack, _silenced(), torch.enable_grad():
+    with ExitStack() as stack, silenced(), torch.enable_grad():
         if "" in sealed:
             return fx.GraphModule(root, _Tracer(sealed, inlines, None).trace(root))
         watched = stack.enter_context(writes_undone(root)) if held else None
@@ -192,7 +192,7 @@ def export(
     """
     root = _Root(module, signature)
     rng_state = draws.python_globals_state()
-    with _silenced(), state_restored(root.model), traceable_builtins(root.model):
+    with silenced(), state_restored(root.model), traceable_builtins(root.model):
         given = ([tensor.clone() for tensor in tensors],)
         with no_branching_on_sizes():
             program = torch.export.export(root, given, dynamic_shapes=(axes,))
@@ -214,7 +214,7 @@ def export(
 
 
 @contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """Silence the tracers, which print at length about failures from which we recover."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
