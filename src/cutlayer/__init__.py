@@ -21,7 +21,8 @@ if TYPE_CHECKING:
         measure_stability,
         run,
     )
-    from cutlayer.api.sites import join, keys, serve
+    from cutlayer.api.serving import serve
+    from cutlayer.api.sites import join, keys, leave
 
 __all__ = [
     "CutlayerError",
@@ -40,6 +41,7 @@ __all__ = [
     "init",
     "join",
     "keys",
+    "leave",
     "measure_bounds",
     "measure_stability",
     "predict",

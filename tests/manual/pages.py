@@ -24,7 +24,7 @@ def commands(page):
     """The arguments of each line that calls cutlayer."""
     script = "".join(blocks(page, "(?:sh|console)")).replace("\\\n", " ")
     lines = re.findall(r"(?m)^(?:\$ )?cutlayer (.*)", script)
-    return [shlex.split(line, comments=True) for line in lines]
+    return [shlex.split(line.rstrip("&"), comments=True) for line in lines]
 
 
 def typed(*arguments):

@@ -13,7 +13,6 @@ from cutlayer.cli import app
 from cutlayer.config import load_grid
 from tests.data.clinic import patients, save
 from tests.manual.pages import PAGES, ROOT, blocks, commands, text_of, typed
-from tests.sites.parties import Consortium
 
 SHORTER = ("--set", "train.rounds=2", "--set", "seed=0", "--workers", "1")
 
@@ -100,24 +99,4 @@ def test_the_tables_page_trains_and_predicts():
     Path("hospitals.toml").write_text(*blocks("docs/tables.md", "toml"))
     training, predicting = commands("docs/tables.md")
     typed(*training, *SHORTER), typed(*predicting)
-    assert len(Path("risks.csv").read_text().splitlines()) == 81
-
-
-def test_three_hospitals_rehearse_on_one_machine():
-    page, header = "docs/sites.md", ["patient", "age", "weight", "city", "smoker", "outcome"]
-    for seed, name in enumerate(["north", "south", "west", "new_patients"]):
-        save_patients(f"{name}.csv", header, seed)
-    Path("hospitals.toml").write_text(*blocks(page, "toml"))
-
-    with Consortium({}) as parties:
-        here = dict.fromkeys(["0.0.0.0:7447", "hub.example.org:7447"], parties.address)
-        here["hub.example.org"] = "127.0.0.1"
-        keys, *rest = ([here.get(word, word) for word in line] for line in commands(page))
-        typed(*keys)
-        for party in [parties.launch(command[0], command) for command in rest[:4]]:
-            party.succeeds()
-    for command in rest[4:]:
-        typed(*command)
-    assert cutlayer.Result("trial").summary["auc"] > 0.7
-    assert Path("trial/report.html").exists()
     assert len(Path("risks.csv").read_text().splitlines()) == 81

@@ -41,7 +41,10 @@ def released(tmp_path_factory):
 
 def as_released(variables):
     def prepare():
-        command = [sys.executable, "-m", "cutlayer", *sys.argv[1:]]
+        arguments = sys.argv[1:]
+        if arguments[0] == "join":  # which had no policy and no report
+            arguments = arguments[: arguments.index("--policy")]
+        command = [sys.executable, "-m", "cutlayer", *arguments]
         os.execve(sys.executable, command, os.environ | variables)
 
     return prepare

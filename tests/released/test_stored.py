@@ -71,6 +71,7 @@ def test_advice_reuses_its_pilots():
 
 def test_real_sites_go_on_with_their_keys_and_folders():
     parties = Consortium({name: f"rows/{name}.csv" for name in SITES})
+    parties.policy = None
     with parties:
         more = ("--set", "train.rounds=4", "--resume")
         resumed = parties.train(*more, joining=("--model", "net.py", "--resume"))

@@ -54,7 +54,7 @@ def before_sending(act):
 
         def logged(self, *sent):
             act(*sent)
-            log(self, *sent)
+            return log(self, *sent)
 
         SiteFolder.log = logged
 

@@ -67,7 +67,12 @@ class Consortium:
     Without `settings`, the keys and the experiment are there already.
     """
 
+    site_reports = False
+
     def __init__(self, files, settings=None):
+        # Most tests' sites are far smaller than the default policy allows.
+        self.policy = Path("lenient.toml").absolute()
+        self.policy.write_text("min_rows = 1\nmin_count = 1\n")
         self.files, self.settings, self._parties = files, settings, []
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -91,6 +96,8 @@ class Consortium:
     def join(self, name, *more, prepare=None, keys=None, out=None, address=None):
         arguments = ["join", address or self.address, "--keys", keys or f"keys/{name}"]
         arguments += ["--data", self.files[name], "--out", out or f"at/{name}", *more]
+        arguments += [] if "--policy" in more or not self.policy else ["--policy", self.policy]
+        arguments += [] if self.site_reports else ["--no-report"]
         return self.launch(name, arguments, prepare)
 
     def train(self, *more, joining=(), seconds=PATIENCE):

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
 
 import cutlayer
 from cutlayer.sites.credentials import Credentials
@@ -61,3 +62,44 @@ def test_the_wrong_folder_is_named():
     ]:
         with pytest.raises(cutlayer.InputError, match=cause):
             read(Path(folder))
+
+
+def requested(name="east", folder="east"):
+    cutlayer.keys(folder, request=name)
+    return f"{folder}/request.pem"
+
+
+def test_a_key_that_a_site_makes_is_never_anywhere_else():
+    assert cutlayer.keys("keys", sites="a", sign=requested()) == ["a", "east"]
+    requested()  # again, while the answer is on its way
+    assert cutlayer.keys("east", accept="keys/east.pem") == ["east"]
+    own = Credentials.of_site(Path("east"))
+    assert not any(own.key in path.read_bytes() for path in Path("keys").rglob("*.*"))
+    assert stat.S_IMODE(Path("east/key.pem").stat().st_mode) == 0o600
+
+    cutlayer.keys("keys", revoke="east", sign=requested())
+    assert Credentials.of_site(Path("east")).key == own.key
+    cutlayer.keys("east", accept="keys/east.pem")
+    assert Credentials.of_site(Path("east")).key != own.key
+
+
+def test_a_request_or_an_answer_that_does_not_fit_changes_nothing():
+    cutlayer.keys("keys", sign=[requested(), requested("west", "west")])
+    der = x509.load_pem_x509_csr(Path("west/request.pem").read_bytes()).public_bytes(Encoding.DER)
+    forged = x509.load_der_x509_csr(der.replace(b"west", b"evil"))
+    Path("forged.pem").write_bytes(forged.public_bytes(Encoding.PEM))
+    before = {path: path.read_bytes() for path in Path().rglob("*.*")}
+    for folder, change, cause in [
+        ("keys", {"sign": "forged.pem"}, "has been changed"),
+        ("keys", {"sign": "east/request.pem"}, "there is a 'east' already"),
+        ("keys", {"sign": "keys/east.pem"}, "not a site's request"),
+        ("keys", {"request": "x"}, "is the authority's"),
+        ("east", {"request": "coordinator"}, "another party's"),
+        ("east", {"accept": "keys/west.pem"}, "answers another request"),
+        ("east", {"accept": "east/request.pem"}, "is not an answer"),
+        ("east", {"accept": "keys/east.pem", "sites": "a"}, "steps of their own"),
+        ("none", {"accept": "keys/east.pem"}, "awaits no answer"),
+    ]:
+        with pytest.raises(cutlayer.InputError, match=cause):
+            cutlayer.keys(folder, **change)
+    assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before

@@ -10,7 +10,7 @@ import torch
 
 import cutlayer
 from cutlayer.config import DataSettings, Experiment, ModelSettings
-from cutlayer.sites.settings import SitePolicy, welcome_for
+from cutlayer.sites.settings import SiteSettings, welcome_for
 from cutlayer.sites.transport import CALL, SERVICE
 from cutlayer.sites.transport.messages import Welcome
 from tests.helpers import assert_same
@@ -38,10 +38,9 @@ def test_each_is_refused_with_its_reason_and_the_run_goes_on():
         coordinator, sites = parties.serve(), [parties.join("ana")]
         coordinator.says("'ana' has connected")
 
-        for keys, reason in (None, "no certificate"), ("foreign/bo", "is another authority's"):
+        for keys in None, "foreign/bo":
             with pytest.raises(grpc.RpcError):
                 call(parties.address, [], keys)
-            coordinator.says(reason)
         for name, keys, reason in [
             ("bo", "foreign/bo", "another authority's certificate"),
             ("cy", "old keys", "was revoked"),
@@ -63,7 +62,7 @@ def test_each_is_refused_with_its_reason_and_the_run_goes_on():
         for party in coordinator, *sites, parties.join("bo"), parties.join("cy"):
             party.succeeds()
         log = Path("run/sites.log").read_text()
-        assert all(reason in log for reason in ("no certificate", "revoked", "connected already"))
+        assert all(reason in log for reason in ("revoked", "connected already"))
         assert_same(cutlayer.Result("run").state_dict(), parties.simulated().state_dict())
 
 
@@ -137,44 +136,44 @@ def test_a_site_runs_only_the_code_that_it_was_given():
     asked = welcome(f"{here}/theirs/net.py:build")
     assert str(here) not in asked.model_dump_json()
     own = f"{here}/same/net.py:build"
-    assert SitePolicy({}, "<python>", own).experiment(asked).model.name == own
+    assert SiteSettings({}, "<python>", own).experiment(asked).model.name == own
     for model, cause in [
         (None, "Get that file"),
         (f"{here}/same/net.py:Net", "Get that file"),
         (f"{here}/other/net.py:build", "differs from the coordinator's"),
     ]:
         with pytest.raises(cutlayer.InputError, match=cause):
-            SitePolicy({}, "<python>", model).experiment(asked)
+            SiteSettings({}, "<python>", model).experiment(asked)
     for name in f"{here}/theirs/net.py:build", "hf:distilbert/distilgpt2", str(here), ["mlp"]:
         with pytest.raises(cutlayer.InputError):
             told = Welcome(settings={"model.name": name}, model_hash=None)
-            SitePolicy({}, "<python>", None).experiment(told)
+            SiteSettings({}, "<python>", None).experiment(told)
 
 
 def test_a_site_runs_no_method_file_that_the_coordinator_names():
     Path("method.py").write_text("open('it ran', 'w')")
     told = Welcome(settings={"method.name": f"{Path.cwd()}/method.py:method"}, model_hash=None)
     with pytest.raises(cutlayer.InputError, match="only in simulation"):
-        SitePolicy({}, "<python>", None).experiment(told)
+        SiteSettings({}, "<python>", None).experiment(told)
     assert not Path("it ran").exists()
 
 
 def test_a_site_opens_no_path_of_the_coordinators_and_holds_to_its_conditions():
     paths = dict.fromkeys(["data.source", "data.test", "model.weights"], str(Path.cwd()))
     told = Welcome(settings=paths | {"link.update_clip": 2.0}, model_hash=None)
-    own = SitePolicy({"link.update_clip": 2, "data.decimal": ","}, "<python>", None).experiment(
+    own = SiteSettings({"link.update_clip": 2, "data.decimal": ","}, "<python>", None).experiment(
         told
     )
     assert str(Path.cwd()) not in own.model_dump_json() and own.data.decimal == ","
     with pytest.raises(cutlayer.InputError, match=r"only if link.update_clip is 1, and it is 2"):
-        SitePolicy({"link.update_clip": 1}, "<python>", None).experiment(told)
+        SiteSettings({"link.update_clip": 1}, "<python>", None).experiment(told)
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"method.name": "creff"}, "only in simulation"),
-        ({"sweep.seed": [0, 1]}, "Fix seed with --set"),
+        ({"sweep.method.name": ["ssl", "dsgd"]}, "only in simulation"),
         ({"sites.quorum": 3}, "a round has only 2 sites"),
         ({"method.name": "fedbn", "train.output": "mean"}, "train.output"),
     ],

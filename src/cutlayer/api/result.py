@@ -25,6 +25,7 @@ MOST_CELL_PAGES = 100  # a page takes a second or two, so a larger sweep draws o
 _FORMATS = ("pdf", "png")
 _WITHOUT_A_MODEL = {
     "sweep": "It is a sweep: take one of its cells.",
+    "site": "It took part in a sweep: take one of the folders below its runs/.",
     "advice": "It is advice: train its advised.toml.",
     "evaluation": "It is an evaluation: name the run's own folder.",
 }
@@ -52,6 +53,8 @@ class Result:
     @cached_property
     def cells(self) -> list["Result"]:
         """Return a sweep's runs, in order. A single run has none."""
+        if self.summary["kind"] == "site":
+            return [Result(self.folder / run["folder"]) for run in self.summary.get("runs", ())]
         if self.summary["kind"] != "sweep":
             return []
         runs = SweepFolder(self.folder).cells()
@@ -67,6 +70,8 @@ class Result:
             return {"Results": advice_table(self.summary)}
         if self.summary["kind"] == "evaluation":
             return evaluation_tables(self.summary)
+        if "runs" in self.summary and not self._files.model.exists():  # a site's, after a sweep
+            return {"Results": _by_run(self.cells)}
         return tables(group(read_records(self.folder)), read_sweep(self.folder))
 
     def state_dict(self, client: str | None = None) -> dict[str, Tensor]:
@@ -92,6 +97,12 @@ class Result:
                 "Use your_model.load_state_dict(result.state_dict())."
             )
         return trained_module(self, experiment, weights)
+
+
+def _by_run(runs: list[Result]) -> list[list[str]]:
+    rows = [{"Run": run.folder.name} | dict(zip(*run.table(), strict=True)) for run in runs]
+    titles = list(dict.fromkeys(["Run", *(title for row in rows for title in row)]))
+    return [titles, *([row.get(title, "") for title in titles] for row in rows)]
 
 
 def trained_module(

@@ -11,7 +11,8 @@ import typer
 
 import cutlayer
 from cutlayer.cli.after_training import evaluate, export
-from cutlayer.cli.commands import advise, cuts, join, keys, predict, schema, serve
+from cutlayer.cli.commands import advise, cuts, predict, schema
+from cutlayer.cli.sites import join, keys, leave, serve
 from cutlayer.cli.terminal import (
     ExperimentFile,
     Json,
@@ -118,7 +119,7 @@ app.command("bounds", help="Put the bounds beside the measured values.")(
 app.command("audit", help="Try to rebuild private inputs. FILE may be a trained run's folder.")(
     _run_command("audit_privacy")
 )
-for _command in cuts, advise, predict, evaluate, export, schema, keys, serve, join:
+for _command in cuts, advise, predict, evaluate, export, schema, keys, serve, join, leave:
     app.command()(_command)
 
 

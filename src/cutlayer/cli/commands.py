@@ -1,4 +1,4 @@
-"""These are the commands that plan, deploy and predict, rather than train in this process."""
+"""These are the commands that plan and predict, rather than train in this process."""
 
 import io
 import shlex
@@ -8,7 +8,6 @@ from typing import Annotated
 
 import typer
 
-import cutlayer
 from cutlayer.cli.terminal import (
     Bandwidth,
     ExperimentFile,
@@ -20,14 +19,11 @@ from cutlayer.cli.terminal import (
     Resume,
     Speed,
     call_api,
-    exit_on_error,
     show_result,
     show_summary,
     show_table,
     speeds_of,
 )
-
-Keys = Annotated[Path, typer.Option(metavar="DIR", help="This party's folder from cutlayer keys.")]
 
 
 def cuts(
@@ -113,73 +109,6 @@ def schema(
     """Draft a table's data dictionary, for data.schema."""
     path = call_api("schema", changes, file, label=label, out=out)
     typer.echo(f"Wrote {path}. It was made from the rows: edit it before you take it for public.")
-
-
-def keys(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where the credentials are kept.")],
-    host: Annotated[
-        str,
-        typer.Option("--host", metavar="HOST", help="Where the sites connect. Default: loopback."),
-    ] = "",
-    sites: Annotated[str, typer.Option(metavar="A,B", help="The sites to add.")] = "",
-    revoke: Annotated[str, typer.Option(metavar="A,B", help="The sites to shut out.")] = "",
-) -> None:
-    """Make credentials for a coordinator and its sites, or change them."""
-    with exit_on_error():
-        listed = cutlayer.keys(folder, host=host, sites=sites, revoke=revoke)
-    typer.echo(f"{folder / 'coordinator'} lists {', '.join(listed) or 'no site'}.")
-    typer.echo("Give each party its own folder. The coordinator needs its own after every change.")
-
-
-def serve(
-    file: ExperimentFile,
-    keys: Keys,
-    listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="0.0.0.0:PORT lets other machines in.")
-    ] = "127.0.0.1:7447",
-    out: Out = None,
-    changes: Overrides = None,
-    resume: Resume = False,
-    json: Json = False,
-    no_report: NoReport = False,
-) -> None:
-    """Coordinate real sites."""
-    options = {"keys": keys, "listen": listen, "out": out, "resume": resume}
-    show_result(call_api("serve", changes, file, report=not no_report, **options), json)
-
-
-def join(
-    address: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The coordinator.")],
-    keys: Keys,
-    data: Annotated[Path, typer.Option(metavar="FILE", help="This site's rows.")],
-    model: Annotated[
-        str | None, typer.Option(metavar="FILE.py[:build]", help="Your copy of a custom model.")
-    ] = None,
-    loss: Annotated[
-        str | None, typer.Option(metavar="FILE.py:NAME", help="Your copy of a custom loss.")
-    ] = None,
-    wait: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long to try to reach the coordinator.")
-    ] = 3600,
-    ledger: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="The privacy spent in every run. Default: in --keys."),
-    ] = None,
-    out: Out = None,
-    changes: Overrides = None,
-    resume: Resume = False,
-    json: Json = False,
-) -> None:
-    """Take part as one site. --set says how to read the data, or else sets a condition."""
-    options: dict[str, object] = {
-        "keys": keys,
-        "data": data,
-        "model": model,
-        "out": out,
-        "resume": resume,
-    }
-    options |= {"loss": loss, "wait": wait, "ledger": ledger}
-    show_result(call_api("join", changes, address, **options), json)
 
 
 def predict(

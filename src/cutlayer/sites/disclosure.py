@@ -3,7 +3,7 @@
 from typing import Literal
 
 from cutlayer.config import Experiment
-from cutlayer.errors import InputError
+from cutlayer.sites.policy import PolicyError
 
 # How its class counts, its table's summary and its training loss leave. Only with its "own" does a
 # hash of its rows leave too.
@@ -19,7 +19,7 @@ def disclosure_of(experiment: Experiment) -> Disclosure:
 
 def require_encodable(experiment: Experiment, is_table: bool) -> None:
     if is_table and disclosure_of(experiment) == "none" and not experiment.data.schema:
-        raise InputError(
+        raise PolicyError(
             "data.schema: under DP-SGD a site sends no summary of its table, so the coordinator "
             "must give a public data dictionary. cutlayer schema writes a draft."
         )

@@ -8,20 +8,23 @@ feature by being registered, and no party is sent one that it does not have.
 """
 
 from collections.abc import Collection, Iterator, Mapping
+from importlib.metadata import version
 from typing import Any, Literal, get_args, get_origin
 
 from cutlayer.config import KEYS, Experiment
 from cutlayer.methods.registry import AGGREGATORS, METHODS
 from cutlayer.models import Weights
+from cutlayer.models.pretrained import is_pretrained
 from cutlayer.models.zoo import ZOO
 from cutlayer.sites.transport import Channel
-from cutlayer.sites.transport.messages import Capabilities, Message, SiteMessage, Stop, Welcome
+from cutlayer.sites.transport.messages import Capabilities, Hello, Message, SiteMessage, Welcome
 from cutlayer.sites.transport.wire import PROTOCOLS, RefusalError
 from cutlayer.tasks import is_own_loss, loss_names
 from cutlayer.tasks.task import MEAN_LOSS
 
 # These features are no setting's.
 OWN_LOSS, MORE_TASKS = "a loss of your own", "masks, soft labels and further metrics"
+CONSORTIA = "series of runs, sites that come and go, texts, and comparisons at real sites"
 _FIRST_STATISTICS = (MEAN_LOSS, "rows by class", "hits by class", "histogram")
 # What a party has if it does not negotiate. This must never change.
 _FIRST_RELEASE = {
@@ -57,7 +60,7 @@ def own_features() -> set[str]:
     choices["train.loss"] = loss_names()
     keys = [key for key in KEYS if not key.startswith("audit.")]  # which no site is sent
     chosen = (_choice(key, value) for key in keys for value in choices.get(key, ()))
-    return {*keys, *chosen, OWN_LOSS, MORE_TASKS}
+    return {*keys, *chosen, OWN_LOSS, MORE_TASKS, CONSORTIA}
 
 
 def first_release_features() -> set[str]:
@@ -84,8 +87,7 @@ def known_to(channel: Channel, statistics: Weights) -> Weights:
     return {name: own for name, own in statistics.items() if name in _FIRST_STATISTICS}
 
 
-def negotiate_with_site(channel: Channel, welcome: Welcome) -> None:
-    """Refuse a site, with the reason, unless it can take part in this run."""
+def negotiate_with_site(channel: Channel) -> None:
     features: Collection[str] = first_release_features()
     if channel.protocols is not None:
         if not (shared := set(channel.protocols) & set(PROTOCOLS)):
@@ -93,15 +95,23 @@ def negotiate_with_site(channel: Channel, welcome: Welcome) -> None:
         channel.send(Capabilities(protocol=max(shared), features=sorted(own_features())))
         features = channel.expect(Capabilities).features
     channel.features = features
-    if missing := lacking(features, welcome.settings):
+
+
+def require_features(channel: Channel, welcome: Welcome) -> None:
+    """Refuse a site, with the reason, unless it can take part in this run."""
+    missing = lacking(channel.features, welcome.settings)
+    is_later = welcome.series or is_pretrained(str(welcome.settings.get("model.name")))
+    if not missing and is_later and CONSORTIA not in channel.features:
+        missing = CONSORTIA
+    if missing:
         raise RefusalError(f"has a cutlayer without {missing}, which this run needs. Upgrade it")
 
 
-def negotiate_with_coordinator(
-    channel: Channel, conditions: Mapping[str, Any]
-) -> tuple[Welcome, list[SiteMessage]]:
-    """Return the coordinator's welcome and what was sent to it, or refuse it with the reason."""
-    first, features, sent = channel.expect(Message), first_release_features(), list[SiteMessage]()
+def negotiate_with_coordinator(channel: Channel) -> tuple[Welcome, list[SiteMessage]]:
+    """Greet the coordinator. Return its welcome, and what was sent to it."""
+    sent: list[SiteMessage] = [Hello(version=version("cutlayer"))]
+    channel.send(sent[0])
+    first, features = channel.expect(Message), first_release_features()
     if isinstance(first, Capabilities):
         if first.protocol not in PROTOCOLS:
             raise _no_shared_protocol([first.protocol])
@@ -112,16 +122,11 @@ def negotiate_with_coordinator(
     if not isinstance(first, Welcome):
         raise RefusalError(f"sent {first.kind!r} where 'welcome' was due")
     channel.features = features
-    if missing := lacking(features, conditions):
-        raise coordinator_lacks(channel, missing)
     return first, sent
 
 
-def coordinator_lacks(channel: Channel, missing: str) -> RefusalError:
-    """Tell the coordinator why this site leaves, and return the error to raise."""
-    cause = f"has a cutlayer without {missing}, which this site requires. Upgrade it"
-    channel.send(Stop(reason=f"the coordinator {cause}"[:2000], final=True))
-    return RefusalError(cause)
+def coordinator_lacks(missing: str) -> RefusalError:
+    return RefusalError(f"has a cutlayer without {missing}, which this site requires. Upgrade it")
 
 
 def _no_shared_protocol(theirs: Collection[int]) -> RefusalError:

@@ -1,45 +1,52 @@
 """This module checks what the parties must agree on: the settings, and the model each builds."""
 
 import hashlib
+import shlex
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from cutlayer.config import AT_SITES, DEFAULTS, IN_MEMORY, Experiment, Fault, validate
+from cutlayer.config import AT_SITES, DEFAULTS, IN_MEMORY, DataSettings, Experiment, Fault, validate
 from cutlayer.config.validation import PRIVATE_DEFAULTS
 from cutlayer.data.schema import read_schema
 from cutlayer.engines import Job
 from cutlayer.errors import InputError
 from cutlayer.methods.registry import METHODS
 from cutlayer.models.pretrained import is_pretrained
+from cutlayer.models.pretrained.folders import model_folder
 from cutlayer.models.tensors import named_tensors
 from cutlayer.models.zoo import ZOO
-from cutlayer.sites.transport.messages import Welcome
+from cutlayer.sites.transport.messages import Series, Welcome
+from cutlayer.sites.transport.wire import RefusalError
 from cutlayer.tasks import loss_names
 from cutlayer.training import settings_faults
+from cutlayer.training.checkpoint import digest_of
 from cutlayer.training.machine import device_faults
 from cutlayer.user_code import file_in, hash_of
 
 # These describe rows in one place.
 UNUSED_AT_SITES: dict[str, Any] = {"data.source": AT_SITES} | dict.fromkeys(
-    f"data.{key}"
-    for key in ("test", "clients", "partition", "imbalance", "compare", "leave_one_site_out")
+    f"data.{key}" for key in ("test", "clients", "partition", "imbalance")
 )
 _CODE_KEYS = ("model.name", "train.loss")
-_SCHEMA = "data.schema"
+_SCHEMA, _HUB = "data.schema", "hf:"
 _MACHINE_KEYS = ("train.device", "train.threads")
 _FILE_FORMAT_KEYS = ("data.header", "data.missing", "data.separator", "data.decimal", "data.sheet")
 # Their defaults follow from the rows. Any other condition is checked before anything is sent.
 _SETTLED_LATER = ("model.", "method.", "train.", "data.holdout", "data.columns", "data.image_size")
+_MAY_BE_SETTLED = ("train.weight_decay",)
 _UNSHARED_KEYS = (
     *UNUSED_AT_SITES,
     *_MACHINE_KEYS,
     "train.engine",
     "train.tensorboard",
     "model.weights",
+    "model.start_from",
+    "data.leave_one_site_out",
 )
 
 
@@ -52,11 +59,9 @@ def sites_faults(experiment: Experiment) -> Iterator[Fault]:
     yield from settings_faults(experiment)
     if METHODS[name].personal and experiment.train.output != "last":
         yield Fault((), f'train.output: at real sites, {name} has a whole model only at "last".')
-    if is_pretrained(experiment.model.name):
-        yield Fault((), "model.name: pretrained models run only in simulation.")
 
 
-def welcome_for(experiment: Experiment) -> Welcome:
+def welcome_for(experiment: Experiment, series: Series | None = None) -> Welcome:
     defaults = DEFAULTS | (PRIVATE_DEFAULTS if experiment.privacy.uses_dp_sgd else {})
     changed = {key: value for key, value in experiment.flat().items() if value != defaults[key]}
     settings = {k: v for k, v in changed.items() if k not in _UNSHARED_KEYS and "audit." not in k}
@@ -64,8 +69,24 @@ def welcome_for(experiment: Experiment) -> Welcome:
     schema = experiment.data.schema
     settings |= {key: Path(settings[key]).name for key in (*files, _SCHEMA) if key in settings}
     model, loss = (hash_of(files[key]) if key in files else None for key in _CODE_KEYS)
+    if is_pretrained(name := str(experiment.model.name)):
+        model = _hash_of_pretrained(name)
+        settings["model.name"] = name if name.startswith(_HUB) else f"folder/{Path(name).name}"
     dictionary = read_schema(schema).text if schema else None
-    return Welcome(settings=settings, model_hash=model, loss_hash=loss, dictionary=dictionary)
+    return Welcome(
+        settings=settings, model_hash=model, loss_hash=loss, dictionary=dictionary, series=series
+    )
+
+
+@cache
+def _hash_of_pretrained(name: str) -> str:
+    """Hash the files that make a pretrained model and its tokeniser."""
+    digest = hashlib.sha256()
+    for path in sorted(model_folder(name).iterdir()):
+        if path.suffix in (".json", ".txt", ".model") or path.match("model*.safetensors"):
+            with path.open("rb") as file:
+                digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -89,6 +110,8 @@ class _OwnCode:
                     f"--{what}: the coordinator's {what} is a built-in one. Leave it out."
                 )
             return None if asked is None else str(asked)
+        if what == "model" and is_pretrained(str(asked)):
+            return self._pretrained(str(asked), digest)
         if IN_MEMORY in (asked, own):
             if asked != own:
                 raise InputError(
@@ -105,9 +128,21 @@ class _OwnCode:
             raise InputError(f"--{what}: {file} differs from the coordinator's. Get its copy.")
         return own
 
+    def _pretrained(self, asked: str, digest: str | None) -> str:
+        """A site fetches nothing that its own operator has not named."""
+        if not (self.name and is_pretrained(self.name)):
+            named = asked if asked.startswith(_HUB) else "FOLDER"
+            raise InputError(
+                f"The coordinator's model is the pretrained {asked.removeprefix('folder/')!r:.200}."
+                f" To use it, join with --model {shlex.quote(named):.200}."
+            )
+        if _hash_of_pretrained(self.name) != digest:
+            raise InputError("--model: its files differ from the coordinator's. Get its copy.")
+        return self.name
 
-class SitePolicy:
-    """A policy holds a site's own settings. Most are conditions on the coordinator's."""
+
+class SiteSettings:
+    """These are a site's own settings. Most are conditions on the coordinator's."""
 
     def __init__(
         self, given: Mapping[str, Any], source: str, model: str | None, loss: str | None = None
@@ -138,6 +173,11 @@ class SitePolicy:
         experiment = validate(taken | self._own, sites_faults)
         self.require_met(experiment, is_complete=False)
         return experiment
+
+    def reading(self, data: DataSettings) -> DataSettings:
+        """Return settings that read the run's sheet with no other word from the coordinator."""
+        own = {"data.sheet": data.sheet, "data.columns": self.conditions.get("data.columns")}
+        return validate(self._own | own).data
 
     def require_met(self, experiment: Experiment, is_complete: bool) -> None:
         settings = experiment.flat()
@@ -186,3 +226,25 @@ def layout_of(job: Job) -> str:
     described = [(name, *tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
     held = job.partition.client.trainable, job.partition.client.buffers
     return hashlib.sha256(repr((described, held)).encode()).hexdigest()
+
+
+def frozen_digest(experiment: Experiment, job: Job) -> str | None:
+    """Hash a pretrained model's frozen tensors, which need not travel if both parties have them."""
+    frozen = job.network.frozen()
+    return (
+        digest_of(list(frozen), frozen.values()) if is_pretrained(experiment.model.name) else None
+    )
+
+
+def settled_since(welcome: Welcome, experiment: Experiment) -> dict[str, Any]:
+    """Return the defaults that the coordinator has worked out since it sent its welcome."""
+    now, announced = experiment.flat(), DEFAULTS | welcome.settings
+    return {key: now[key] for key in _MAY_BE_SETTLED if now[key] != announced[key]}
+
+
+def with_settled(experiment: Experiment, settled: Mapping[str, Any]) -> Experiment:
+    """Take the defaults that the coordinator worked out from all the sites' rows."""
+    if odd := sorted(settled.keys() - set(_MAY_BE_SETTLED)):
+        raise RefusalError(f"settled {odd[0]!r:.80}, which it should have announced")
+    checked = validate({**settled, "data.source": AT_SITES}).flat()
+    return experiment.changed({key: checked[key] for key in settled})

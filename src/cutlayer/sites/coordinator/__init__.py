@@ -1,10 +1,17 @@
-"""The coordinator opens its port, trains an experiment at real sites, and hands out the model."""
+"""The coordinator opens its port, trains experiments at real sites, and hands out the models."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
 from cutlayer.config import Experiment
 from cutlayer.errors import DivergenceError, InputError, RunError
 from cutlayer.methods.secure_checks import require_enough_sites
+from cutlayer.models.pretrained import is_pretrained
+from cutlayer.sites.coordinator.connections import Connections
 from cutlayer.sites.coordinator.registration import Registration
-from cutlayer.sites.coordinator.rounds import SitesBackend
+from cutlayer.sites.coordinator.rounds import SitesBackend, StartAgainError
 from cutlayer.sites.coordinator.secure_rounds import SecureSitesBackend
 from cutlayer.sites.coordinator.server import EventLog
 from cutlayer.sites.coordinator.sums import CoordinatorSums
@@ -12,39 +19,90 @@ from cutlayer.sites.credentials import Credentials
 from cutlayer.sites.disclosure import require_encodable
 from cutlayer.sites.settings import welcome_for
 from cutlayer.sites.transport import Address
-from cutlayer.training import Inputs, Observer, RunFolder, train_run
+from cutlayer.sites.transport.messages import Series
+from cutlayer.training import Analysis, Inputs, Observer, RunFolder, train_run
+from cutlayer.training.analysis import RunSummary
+
+# Resuming a run of the first release needs these unset in its folder, as they were then.
+_COMPARING = {"data.compare": None, "data.leave_one_site_out": None}
 
 
-def coordinate(
-    experiment: Experiment,
-    inputs: Inputs,
-    folder: RunFolder,
-    resume: bool,
-    observer: Observer,
-    credentials: Credentials,
-    address: Address,
-) -> None:
+def require_feasible(experiment: Experiment, credentials: Credentials) -> None:
+    """Refuse before listening what no sites could do."""
     quorum, listed = experiment.sites.quorum or 0, len(credentials.sites())
     if quorum > (planned := min(experiment.train.clients_per_round or listed, listed)):
         raise InputError(f"sites.quorum is {quorum}, and a round has only {planned} sites.")
     require_enough_sites(experiment.privacy, planned)
-    require_encodable(experiment, is_table=bool(experiment.data.label or experiment.data.columns))
-    event_log = EventLog(folder.path / "sites.log", observer)
-    welcome = welcome_for(experiment)
-    registration = Registration(experiment, welcome, credentials, address, event_log)
-    backend, stop = SitesBackend(registration, event_log, folder), ("it was stopped", False)
-    if experiment.privacy.secure_aggregation:
-        sums = CoordinatorSums(experiment.privacy, credentials.trusted, folder.path)
-        backend = SecureSitesBackend(registration, event_log, folder, sums)
-    with event_log.logging_tls_failures():
-        try:
-            train_run(experiment, inputs, folder, resume, observer, backend=backend)
-            backend.deliver_model()
-            stop = "the run is over", False
-        except (InputError, RunError) as error:
-            # Its message may hold other sites' names and columns, so they are not told it.
-            is_final = isinstance(error, InputError | DivergenceError)
-            stop = "the run cannot go on. Its operator has the reason", is_final
-            raise
-        finally:
-            registration.server.close(*stop)
+    names_columns = bool(experiment.data.label or experiment.data.columns)
+    require_encodable(experiment, names_columns and not is_pretrained(experiment.model.name))
+
+
+@dataclass
+class Coordinator:
+    """A coordinator trains one run, or a series of them in folders at or below its own."""
+
+    connections: Connections
+    credentials: Credentials
+    path: Path
+    is_series: bool
+    _expected: Collection[str] | None = None  # the sites of the run before
+
+    def train(
+        self,
+        experiment: Experiment,
+        inputs: Inputs,
+        folder: RunFolder,
+        observer: Observer,
+        analyses: Sequence[Analysis],
+    ) -> RunSummary:
+        """Train the run in this folder, or resume it there."""
+        if earlier := inputs.earlier(experiment.model):
+            experiment = earlier.taken_over(experiment)
+        below = folder.path.relative_to(self.path).parts
+        series = Series(folder="/".join(below) or None) if self.is_series else None
+        welcome, run = welcome_for(experiment, series), None
+        experiment = experiment.changed(_COMPARING)
+        while True:
+            registration = Registration(experiment, welcome, self.connections, self._expected)
+            backend = SitesBackend(registration, folder, run)
+            if experiment.privacy.secure_aggregation:
+                sums = CoordinatorSums(experiment.privacy, self.credentials.trusted, folder.path)
+                backend = SecureSitesBackend(registration, folder, run, sums)
+            try:
+                summary = train_run(experiment, inputs, folder, True, observer, analyses, backend)
+            except StartAgainError as again:
+                self._expected, run = again.args, backend.run
+                for file in filter(Path.is_file, folder.own_files):
+                    file.unlink()
+            else:
+                backend.deliver_model()
+                self._expected = backend.took_part
+                return summary
+
+
+@contextmanager
+def coordinating(
+    credentials: Credentials,
+    address: Address,
+    path: Path,
+    deadline: float,
+    is_series: bool,
+    observer: Observer,
+) -> Iterator[Coordinator]:
+    """Yield a coordinator, which listens from its first run on, and tell the sites of the end."""
+    connections = Connections(
+        credentials, address, deadline, EventLog(path / "sites.log", observer)
+    )
+    stop = "it was stopped", False
+    try:
+        yield Coordinator(connections, credentials, path, is_series)
+        if is_series:
+            connections.end_series()
+        stop = "the run is over", False
+    except (InputError, RunError) as error:
+        # Its message may hold other sites' names and columns, so they are not told it.
+        is_final = isinstance(error, InputError | DivergenceError)
+        stop = "the run cannot go on. Its operator has the reason", is_final
+        raise
+    finally:
+        connections.server.close(*stop)

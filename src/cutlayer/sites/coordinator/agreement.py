@@ -1,5 +1,6 @@
 """This module combines the sites' offers into the classes, the encoding and placeholder rows."""
 
+import json
 import secrets
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -9,7 +10,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import polars as pl
 import torch
 from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
@@ -19,11 +19,13 @@ from cutlayer.config import Experiment
 from cutlayer.data import Client, Federation, Rows
 from cutlayer.data.federation import MAX_CLASSES, class_order
 from cutlayer.data.schema import read_schema
-from cutlayer.data.tables.cells import categories, fold
+from cutlayer.data.tables.cells import fold
 from cutlayer.data.tables.encoding import ColumnSummary, Encoding, Summary, agree
 from cutlayer.errors import InputError, describe
 from cutlayer.sampling import draws
 from cutlayer.sampling.draws import Indices
+from cutlayer.sites.coordinator.fit import keys, misfit
+from cutlayer.sites.credentials import write_private
 from cutlayer.sites.secure.summaries import Pooled, joined_outline
 from cutlayer.sites.transport.messages import Header, Offer, Summarise, Terms
 from cutlayer.tasks import TargetKind
@@ -33,15 +35,24 @@ _BYTES_A_ROW = 100  # of indices, and of made-up scores
 
 
 def common_header(headers: Mapping[str, Header]) -> list[str] | None:
-    """Return the columns' names in the order that most sites have."""
+    """Return the columns that most sites have, in the order that most of those have."""
     named = [header.columns for _, header in sorted(headers.items()) if header.columns]
     orders = [tuple(map(fold, columns)) for columns in named]
-    return named[orders.index(Counter(orders).most_common(1)[0][0])] if named else None
+    sets, counts = Counter(map(frozenset, orders)), Counter(orders)
+    usual = max(orders, key=lambda order: (sets[frozenset(order)], counts[order]), default=None)
+    return None if usual is None else named[orders.index(usual)]
 
 
 def described_by(experiment: Experiment) -> Encoding | None:
     path = experiment.data.schema
     return read_schema(path).encoding(experiment.train.loss) if path else None
+
+
+class Newcomer(BaseModel):
+    """This is a site that joined a run whose classes and encoding were settled without it."""
+
+    offer: Offer
+    first_round: int  # its index
 
 
 class Agreement(BaseModel):
@@ -56,6 +67,11 @@ class Agreement(BaseModel):
     pooled: Pooled | None = Field(default=None, exclude_if=lambda value: value is None)
     # A table's encoding, if a schema gives it.
     described: Encoding | None = Field(default=None, exclude_if=lambda value: value is None)
+    # The classes of the run that this one starts from. Its encoding is then `described`.
+    inherited: list[Any] | None = Field(default=None, exclude_if=lambda value: value is None)
+    late: dict[str, Newcomer] = Field(default={}, exclude_if=lambda value: not value)
+    # The rounds that were done when each site left for good.
+    left: dict[str, int] = Field(default={}, exclude_if=lambda value: not value)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -65,7 +81,25 @@ class Agreement(BaseModel):
             raise InputError(f"{path} cannot be read ({describe(error)}).") from error
 
     def write(self, path: Path) -> None:
-        storage.write_json(path, self.model_dump(), indent=None)
+        """Write it for its owner alone, since it holds the sites' summaries."""
+        write_private(path, json.dumps(self.model_dump(), allow_nan=False).encode() + b"\n")
+
+    @property
+    def members(self) -> dict[str, Offer]:
+        return self.offers | {name: own.offer for name, own in self.late.items()}
+
+    def misfit(self, offer: Offer) -> str | None:
+        return misfit(offer, self._first, self.classes, self.encoding)
+
+    def placeholder_client(self, offer: Offer) -> Client:
+        """Return made-up rows for a site that comes late."""
+        train, validation, holdout = (
+            np.zeros(count, np.int64)
+            for count in (sum(offer.train), offer.validation, offer.holdout)
+        )
+        if self._counts_by_class and len(offer.train) == len(offer.classes) and not offer.is_bare:
+            train = np.repeat(self._places(offer.classes), offer.train)
+        return Client(train, validation, holdout)
 
     @property
     def is_bare(self) -> bool:
@@ -74,7 +108,6 @@ class Agreement(BaseModel):
 
     def summary_request(self, run: str) -> Summarise:
         """List the classes, columns and categories that the sum of summaries has places for."""
-        self._require_alike()
         outlines = {name: o.outline for name, o in self.offers.items() if o.outline}
         columns = {
             column: joined_outline(
@@ -93,18 +126,17 @@ class Agreement(BaseModel):
         labels, rows = zip(*self.pooled.classes, strict=True)
         return np.bincount(self._places(labels), rows, len(self.classes)).astype(np.int64)
 
-    def terms(self, name: str) -> Terms:
+    def terms(self, offer: Offer) -> Terms:
         return Terms(
             run=self.run,
             classes=self.classes,
-            places=self._places(self.offers[name].classes),
+            places=self._places(offer.classes),
             form=self._first.form,
             encoding=self.encoding,
         )
 
     def placeholder_data(self, experiment: Experiment) -> Federation:
         """Return a made-up row for each class, which the clients hold as often as the sites do."""
-        self._require_alike()
         if experiment.train.class_weights == "balanced" and not self._counts_by_class:
             raise InputError(
                 "train.class_weights: real sites count only rows with one class each, so these "
@@ -112,9 +144,9 @@ class Agreement(BaseModel):
             )
         if experiment.train.class_weights == "balanced" and self.is_bare and not self.pooled:
             raise InputError("train.class_weights: the sites send no class counts. Give a list.")
-        if self.described != described_by(experiment):
+        if self.inherited is None and self.described != described_by(experiment):
             raise InputError("data.schema is not the one that the run began with. Restore it.")
-        if self._first.form and not self.encoding:
+        if self._first.form and not (self._first.form.text or self.encoding):
             raise InputError("The sites send no summary, so their tables cannot be encoded.")
         counts = {name: (sum(o.train), o.validation, o.holdout) for name, o in self.offers.items()}
         total = sum(map(sum, counts.values()))
@@ -146,6 +178,8 @@ class Agreement(BaseModel):
     @cached_property
     def classes(self) -> list[Any]:
         """Return the classes. A table's are matched as categories, and spelt as in most rows."""
+        if self.inherited is not None:
+            return self.inherited
         if self._first.from_schema or self._kind in ("label sets", "soft labels"):
             return list(self._first.classes)  # which are alike at every site
         rows: Counter[Any] = Counter()
@@ -193,17 +227,12 @@ class Agreement(BaseModel):
         offers = self.offers.values()
         if self.is_bare:
             return self._kind in ("classes", "soft labels")
-        return self._kind not in ("masks", "label sets") and all(
+        return self._kind not in ("masks", "label sets", "tokens") and all(
             len(o.train) == len(o.classes) for o in offers
         )
 
     def _used_columns(self, sites: Mapping[str, Collection[str]]) -> list[str]:
         known = self._first.form.columns if self._first.form else []
-        for name, columns in sites.items():
-            if odd := sorted(set(columns).difference(known)):
-                raise InputError(
-                    f"Only {name!r} has the column {odd[0]!r}. List it in data.ignore."
-                )
         return [column for column in known if any(column in own for own in sites.values())]
 
     def _places(self, labels: Sequence[Any]) -> list[int]:
@@ -223,19 +252,7 @@ class Agreement(BaseModel):
         return np.split(known[np.arange(ends[-1]) * len(known) // ends[-1]], ends[:-1])
 
     def _keys(self, labels: Sequence[Any]) -> Sequence[Any]:
-        is_text = self._first.form and labels and isinstance(labels[0], str)
-        return categories(pl.Series(labels)).to_list() if is_text else labels
-
-    def _require_alike(self) -> None:
-        (first, wanted), *others = ((name, _properties(o)) for name, o in self.offers.items())
-        faults = [
-            f"{name!r} has {own}, but {first!r} has {usual}."
-            for name, found in others
-            for own, usual in zip(found, wanted, strict=True)
-            if own != usual
-        ]
-        if faults:
-            raise InputError(*faults)
+        return keys(self._first, labels)
 
     def _placeholder_rows(self, dtype: torch.dtype) -> Rows:
         shape = [len(self.encoding.features)] if self.encoding else self._first.shape
@@ -266,23 +283,3 @@ class Agreement(BaseModel):
         if self._counts_by_class and not targets.shape:
             return torch.arange(count).to(dtype)
         return torch.full((count, *targets.shape), targets.kind == "survival", dtype=dtype)
-
-
-def _properties(offer: Offer) -> tuple[str, ...]:
-    form, is_text = offer.form, bool(offer.classes) and isinstance(offer.classes[0], str)
-    size = " (for images, set data.image_size)" if len(offer.shape) == 3 else ""
-    labels = "text labels" if is_text else "numeric labels"
-    return (
-        f"a table of {len(form.columns)} columns" if form else f"rows of shape {offer.shape}{size}",
-        f"the label {', '.join(map(repr, form.outcomes))}" if form else "no table",
-        "uint8 pixels, which are scaled" if offer.stored_as == "uint8" else "plain values",
-        labels if offer.classes else f"{offer.outputs} number(s) to predict",
-        _described(offer),
-    )
-
-
-def _described(offer: Offer) -> str:
-    if not (targets := offer.targets):
-        return "one class or a row of numbers as a target"
-    labels = f" {offer.classes!s:.200}" if targets.kind == "label sets" else ""
-    return f"{targets.kind}{labels} as targets ({targets.stored_as} of shape {targets.shape})"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,11 +12,11 @@ import torch
 from cutlayer.engines import Correction, Engine, Job, Learner, Link, Query, Start, Trained
 from cutlayer.engines.engine import starting_weights
 from cutlayer.engines.step import Party
-from cutlayer.errors import RunError
+from cutlayer.errors import DivergenceError, RunError
 from cutlayer.models import Owner, Weights, as_one_twin, first_twin
 from cutlayer.sampling import Visit
 from cutlayer.sites.coordinator.serving import PrivateServing, Serving, overflow
-from cutlayer.sites.negotiation import known_to
+from cutlayer.sites.negotiation import CONSORTIA, known_to
 from cutlayer.sites.transport import UNASKED, Channel, SupersededError
 from cutlayer.sites.transport.messages import (
     Collect,
@@ -30,7 +30,7 @@ from cutlayer.sites.transport.messages import (
     Train,
     Update,
 )
-from cutlayer.sites.transport.wire import LostError, RefusalError, is_finite, pack
+from cutlayer.sites.transport.wire import LostError, NotFiniteError, RefusalError, is_finite, pack
 from cutlayer.tasks import Scores
 from cutlayer.tasks.task import MEAN_LOSS
 
@@ -41,8 +41,21 @@ class SiteLostError(Exception):
     """This says that sites were lost. Its arguments are their names."""
 
 
+class Scoring(NamedTuple):
+    role: Any
+    model: Weights | None  # without one, each site trains its own
+    training_steps: int = 0
+
+    def request(self, trained_in: int | None) -> Score:
+        return Score(trained_in=trained_in, role=self.role, alone=self.model is None or None)
+
+    def steps(self, rows: int) -> int:
+        return self.training_steps + 1 + rows // _ROWS_A_STEP
+
+
 class SitesEngine(Engine):
     name = "sites"
+    may_diverge = False  # as a sweep's candidates do, which is then no fault of a site's
 
     def __init__(
         self, job: Job, link: Link, present: Callable[[], dict[str, Channel]], is_told_loss: bool
@@ -88,17 +101,27 @@ class SitesEngine(Engine):
 
     def score(self, role: Any, clients: Sequence[str], weights: Weights) -> dict[str, Scores]:
         """Have the sites score their own rows. One that is away or fails has no scores."""
-        rows = {name: len(getattr(self._job.federation.clients[name], role)) for name in clients}
-        asked = self._ask_all(
-            [name for name in clients if rows[name]],
-            lambda trained_in: Score(trained_in=trained_in, role=role),
-            self._shared(first_twin(weights)),
-        )
-        found = dict.fromkeys(clients, Scores())
-        for name in asked:
+        return self._scores(Scoring(role, self._shared(first_twin(weights))), clients)
+
+    def score_alone(self, steps: int) -> dict[str, Scores]:
+        """Have each site train a model by itself, in about so many steps, and score that."""
+        able = [name for name, own in self._present().items() if CONSORTIA in own.features]
+        return self._scores(Scoring("holdout", None, steps), able)
+
+    def shows_scores(self, name: str) -> bool:
+        """Tell whether a site's scores are its own, and not a share of a sum's."""
+        return True
+
+    def _rows(self, role: str, clients: Sequence[str]) -> dict[str, int]:
+        return {name: len(getattr(self._job.federation.clients[name], role)) for name in clients}
+
+    def _scores(self, scoring: Scoring, clients: Sequence[str]) -> dict[str, Scores]:
+        rows, found = self._rows(scoring.role, clients), dict.fromkeys(clients, Scores())
+        wanted = [name for name in clients if rows[name]]
+        for name in self._ask_all(wanted, scoring.request, scoring.model or {}):
             with suppress(SiteLostError), self._channel_to(name) as channel:
                 like = known_to(channel, self._example_statistics)
-                statistics = channel.expect_tensors(Scored, like, scoring_steps(rows[name]))
+                statistics = channel.expect_tensors(Scored, like, scoring.steps(rows[name]))
                 try:
                     found[name] = self._job.task.from_statistics(statistics, rows[name])
                 except ValueError as error:
@@ -190,12 +213,10 @@ class SitesEngine(Engine):
         try:
             yield channel
         except (LostError, SupersededError) as error:
+            if self.may_diverge and isinstance(error, NotFiniteError):
+                raise DivergenceError(f"Training diverged: {name!r} {error}.") from error
             channel.end(error if isinstance(error, LostError) else RefusalError(UNASKED))
             raise SiteLostError(name) from error
-
-
-def scoring_steps(rows: int) -> int:
-    return 1 + rows // _ROWS_A_STEP
 
 
 def _round_robin(servings: list[Iterator[None]]) -> None:

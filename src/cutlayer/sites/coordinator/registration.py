@@ -1,44 +1,41 @@
-"""This module registers sites with the coordinator, and tracks those that are ready."""
+"""This module registers sites for one run, and tracks those that are ready."""
 
-import time
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeVar
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
 
 from cutlayer.config import Experiment
-from cutlayer.errors import RunError
+from cutlayer.errors import InputError, RunError
+from cutlayer.models.pretrained import is_pretrained
 from cutlayer.privacy.secure_sum import rules_for
 from cutlayer.sites.coordinator.agreement import Agreement, common_header, described_by
-from cutlayer.sites.coordinator.server import EventLog, Server
-from cutlayer.sites.credentials import Credentials
+from cutlayer.sites.coordinator.connections import Connections
+from cutlayer.sites.coordinator.fit import misfits
 from cutlayer.sites.disclosure import disclosure_of, require_encodable
-from cutlayer.sites.negotiation import negotiate_with_site
-from cutlayer.sites.transport import Address, Channel
+from cutlayer.sites.negotiation import CONSORTIA, require_features
+from cutlayer.sites.transport import Channel
 from cutlayer.sites.transport.messages import (
     Columns,
     Frozen,
     Header,
-    Hello,
     Offer,
-    PrivateTerms,
     Ready,
+    Terms,
     Welcome,
 )
 from cutlayer.sites.transport.wire import RefusalError
 
-_POLL_SECONDS, _SECONDS_BETWEEN_REMINDERS = 0.02, 60
-_Found = TypeVar("_Found")
-
 
 @dataclass(frozen=True)
-class AgreedModel:
-    """This is what registration needs to know of the run's model."""
+class Admission:
+    """This is what one site is sent, and held to, once the run's model is built."""
 
+    offer: Offer
+    terms: Terms
     layout: str
     frozen: bytes
+    frozen_digest: str | None
     most_bytes: int
-    class_weights: Sequence[float] | None = None  # if they balance all the sites' rows
-    private: Mapping[str, PrivateTerms] = field(default_factory=dict)  # by site
 
 
 def quorum_of(experiment: Experiment, sites: int, shared_among: int | None = None) -> int:
@@ -50,116 +47,136 @@ def quorum_of(experiment: Experiment, sites: int, shared_among: int | None = Non
 
 
 class Registration:
-    """This registers each site in a thread of its own, which waits for the main one's decisions."""
+    """Each site registers in its own thread, which waits for the main one's decisions.
+
+    After an earlier run, only the `expected` sites are waited for, and not for so long.
+    """
 
     def __init__(
         self,
         experiment: Experiment,
         welcome: Welcome,
-        credentials: Credentials,
-        address: Address,
-        event_log: EventLog,
+        connections: Connections,
+        expected: Collection[str] | None = None,
     ) -> None:
-        self._experiment, self._welcome, self._event_log = experiment, welcome, event_log
-        deadline = experiment.sites.deadline
-        self.server = Server(credentials, address, deadline, event_log, self._register)
+        self._experiment, self.welcome, self._expected = experiment, welcome, expected
+        self.connections, self.server = connections, connections.server
         self._headers: dict[str, Header] = {}
         self._columns: Columns | None = None
-        self._offers: dict[str, Offer] = {}
         self._offering: dict[str, tuple[Offer, Channel]] = {}
-        self._admission: tuple[Agreement, AgreedModel] | None = None
+        self._admissions: dict[str, Admission] = {}
         self._ready: dict[str, Channel] = {}
 
-    def gather(self) -> Agreement:
-        """Gather offers from all the listed sites, or from a quorum once `sites.wait` is over."""
-        self.server.open()
-        self._gather(self._headers, self.server.listed)
-        columns = common_header(headers := dict(self._headers))
-        require_encodable(self._experiment, is_table=bool(columns))
+    def gather(self, misfit: Callable[[Offer], str | None] = lambda _: None) -> Agreement:
+        """Gather offers from all the sites, or from a quorum, and turn away any that do not fit."""
+        self.connections.begin(self._register)
+        headers = {name: self._headers[name] for name in self._gathered(self._headers)}
+        columns = common_header(headers)
+        require_encodable(self._experiment, is_table=bool(columns) and not self._reads_text)
         self._columns = Columns(columns=columns)
-        self._gather(self._offers, lambda: [n for n in self.server.listed() if n in headers])
-        offers = {name: self._offers[name] for name in self.server.listed() if name in self._offers}
+        self.connections.notify()
+        offers = {name: self._offering[name][0] for name in self._gathered(self._offering, headers)}
+        odd = {name: reason for name, own in offers.items() if (reason := misfit(own))}
+        if fitting := {name: own for name, own in offers.items() if name not in odd}:
+            odd |= misfits(fitting)
+        if len(offers) - len(odd) < self._quorum():
+            raise InputError(*(f"{name!r} {reason}." for name, reason in odd.items()))
+        for name, reason in odd.items():
+            self.turn_away(name, reason)
+            del offers[name]
         return Agreement(columns=columns, offers=offers, described=described_by(self._experiment))
 
-    def awaiting_terms(self, agreement: Agreement) -> dict[str, Channel]:
-        """Return the sites that are connected under these offers, before any is admitted."""
+    def awaiting_terms(self) -> dict[str, tuple[Offer, Channel]]:
+        """Return the sites that are connected and have made an offer, but are not admitted."""
         return {
-            name: channel
+            name: (offer, channel)
             for name, (offer, channel) in sorted(self._offering.copy().items())
-            if offer == agreement.offers.get(name) and channel.is_alive()
+            if name not in self._admissions and channel.is_alive()
         }
 
-    def admit(self, agreement: Agreement, model: AgreedModel) -> None:
-        self._columns, self._admission = Columns(columns=agreement.columns), (agreement, model)
-        self.server.open()
+    def open(self, agreement: Agreement) -> None:
+        self._columns = Columns(columns=agreement.columns)
+        self.connections.begin(self._register)
+
+    def admit(self, name: str, admission: Admission) -> None:
+        self._admissions[name] = admission
+        self.connections.notify()
+
+    def turn_away(self, name: str, reason: str) -> None:
+        """Refuse a site. It may offer other rows later."""
+        self._admissions.pop(name, None)
+        self._offering.pop(name)[1].end(RefusalError(reason))
 
     def present(self) -> dict[str, Channel]:
         self.server.listed()
         return {name: own for name, own in sorted(self._ready.copy().items()) if own.is_alive()}
 
-    def wait_for(self, names: Collection[str], seconds: float) -> None:
-        def missing() -> list[str]:
-            present = self.present()
-            return [name for name in self.server.listed() if name in names and name not in present]
-
-        self.wait_until_none(missing, seconds)
-
-    def wait_until_none(self, missing: Callable[[], list[str]], seconds: float) -> None:
-        due, reminder = time.monotonic() + seconds, time.monotonic() + 1
-        while (names := missing()) and time.monotonic() < due:
-            if time.monotonic() > reminder:
-                reminder += _SECONDS_BETWEEN_REMINDERS
-                left = due - time.monotonic()
-                self._event_log.write(f"Waiting up to {left:.0f} s for {', '.join(names)}.")
-            time.sleep(_POLL_SECONDS)
+    def all_negotiate(self) -> bool:
+        """Tell whether every site that has made an offer knows of sites' later features."""
+        return all(CONSORTIA in own.features for _, own in self._offering.copy().values())
 
     def below_quorum(self, missing: Collection[str], present: int, quorum: int) -> RunError:
         why = self.server.disconnect_reasons
         names = (f"{name} (it {why[name]})" if name in why else name for name in missing)
         return RunError(
             f"Only {present} site(s) are here, and the quorum is {quorum}. "
-            f"Missing: {'; '.join(names)}."
+            f"Missing: {'; '.join(names) or 'those that have left'}."
         )
 
-    def _gather(self, arrived: Collection[str], wanted: Callable[[], list[str]]) -> None:
-        seconds = self._experiment.sites.wait
-        self.wait_until_none(lambda: [name for name in wanted() if name not in arrived], seconds)
-        listed = self.server.listed()
-        missing = [name for name in listed if name not in arrived]
-        if len(listed) - len(missing) < (quorum := quorum_of(self._experiment, len(listed))):
-            raise self.below_quorum(missing, len(listed) - len(missing), quorum)
+    @property
+    def _reads_text(self) -> bool:
+        return is_pretrained(self._experiment.model.name)
+
+    def _quorum(self) -> int:
+        return quorum_of(self._experiment, len(self.connections.members()))
+
+    def _gathered(
+        self, arrived: Collection[str], among: Collection[str] | None = None
+    ) -> list[str]:
+        """Wait for the sites to arrive, and list those that have."""
+        members, sites = self.connections.members, self._experiment.sites
+        among = among or self._expected
+
+        def here() -> list[str]:
+            return [n for n in members() if n in arrived and not self.server.ended_for_good(n)]
+
+        def missing() -> list[str]:
+            found = set(here())
+            return [n for n in members() if n not in found and (among is None or n in among)]
+
+        wanted = len(members()) if among is None else len(among)
+        seconds = sites.wait if self._expected is None else sites.patience + sites.deadline
+        self.connections.wait_for(missing, seconds, spare=wanted - self._quorum())
+        if len(found := here()) < self._quorum():
+            lacking = [name for name in members() if name not in found]
+            raise self.below_quorum(lacking, len(found), self._quorum())
+        return found
 
     def _register(self, name: str, channel: Channel) -> None:
-        version = channel.expect(Hello).version
-        self._event_log.write(f"{name!r} has connected, with cutlayer {version:.20}.")
-        negotiate_with_site(channel, self._welcome)
-        channel.send(self._welcome)
+        wait = partial(self.connections.wait_in_thread, channel=channel, register=self._register)
+        require_features(channel, self.welcome)
+        channel.send(self.welcome)
+        channel.keep_to(self._experiment.sites.deadline)
         self._headers[name] = channel.expect(Header)
-        channel.send(_wait_for_value(lambda: self._columns, channel))
+        channel.send(wait(lambda: self._columns))
         offer = channel.expect(Offer)
         is_bare = disclosure_of(self._experiment) != "own"
-        if (offer.is_bare, bool(offer.from_schema)) != (is_bare, bool(self._welcome.dictionary)):
+        if (offer.is_bare, bool(offer.from_schema)) != (is_bare, bool(self.welcome.dictionary)):
             raise RefusalError("sent another kind of offer than the settings call for")
         self._offering[name] = offer, channel
-        self._offers[name] = offer
-        agreement, model = _wait_for_value(lambda: self._admission, channel)
-        if name not in agreement.offers:
-            raise RefusalError("came after the run had begun without it")
-        if offer != agreement.offers[name]:
-            raise RefusalError("has other data than when the run began")
-        own = {"class_weights": model.class_weights, "private": model.private.get(name)}
-        channel.send(agreement.terms(name).model_copy(update=own))
-        if channel.expect(Ready).layout != model.layout:
+        admission: Admission = wait(lambda: self._admissions.get(name))
+        if offer != admission.offer:
+            raise RefusalError("has other data, or another policy, than when the run began")
+        if (
+            admission.terms.settled or admission.terms.continues
+        ) and CONSORTIA not in channel.features:
+            raise RefusalError(
+                "has a cutlayer without model.start_from, or this run's defaults. Upgrade it"
+            )
+        channel.send(admission.terms)
+        if (ready := channel.expect(Ready)).layout != admission.layout:
             raise RefusalError("has built a model with other layers than the coordinator's")
-        channel.decoder.most_tensor_bytes = model.most_bytes
-        channel.send(Frozen(), model.frozen)
+        channel.decoder.most_tensor_bytes = admission.most_bytes
+        has_them = ready.frozen and ready.frozen == admission.frozen_digest
+        channel.send(Frozen(), b"" if has_them else admission.frozen)
         self._ready[name] = channel
-
-
-def _wait_for_value(poll: Callable[[], _Found | None], channel: Channel) -> _Found:
-    while (found := poll()) is None:
-        if not channel.is_alive():
-            assert channel.ended
-            raise channel.ended
-        time.sleep(5 * _POLL_SECONDS)
-    return found

@@ -2,7 +2,8 @@
 
 import time
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from cutlayer import memory
@@ -14,24 +15,32 @@ from cutlayer.methods import Method, State
 from cutlayer.methods.method import with_personal
 from cutlayer.privacy import Defences
 from cutlayer.sampling import Visit, draws
-from cutlayer.sampling.poisson import PoissonPlan
 from cutlayer.sites.coordinator.agreement import Agreement
+from cutlayer.sites.coordinator.continuing import continuing, unlike
 from cutlayer.sites.coordinator.engine import SiteLostError, SitesEngine
-from cutlayer.sites.coordinator.registration import AgreedModel, Registration, quorum_of
-from cutlayer.sites.coordinator.server import EventLog
+from cutlayer.sites.coordinator.membership import Membership
+from cutlayer.sites.coordinator.registration import Registration, quorum_of
 from cutlayer.sites.disclosure import disclosure_of
-from cutlayer.sites.settings import layout_of, require_fit_for_sites
-from cutlayer.sites.transport.messages import PrivateTerms
-from cutlayer.sites.transport.split_messages import most_bytes
-from cutlayer.sites.transport.wire import pack
+from cutlayer.sites.settings import require_fit_for_sites
+from cutlayer.sites.texts import settled_at_coordinator
 from cutlayer.training import Backend, Inputs, RunFolder, Trainer, checkpoint
-from cutlayer.training.dp_sgd.calibration import Mechanisms
+from cutlayer.training.earlier_run import EarlierRun
+from cutlayer.training.epsilon import privacy_of
 from cutlayer.training.jobs import uncut_job, under_method
+from cutlayer.training.small_tables import small_table_defaults
+
+
+class StartAgainError(Exception):
+    """A site has gone before the first round, so the classes and the encoding are agreed anew."""
 
 
 class SitesBackend(Backend):
-    def __init__(self, registration: Registration, event_log: EventLog, folder: RunFolder) -> None:
-        self._registration, self._event_log, self._folder = registration, event_log, folder
+    def __init__(self, registration: Registration, folder: RunFolder, run: str | None) -> None:
+        self._registration, self._folder, self.run = registration, folder, run
+        self._event_log, self._wait_for = (
+            registration.connections.event_log,
+            registration.connections.wait_for,
+        )
 
     def set_up(self, experiment: Experiment, inputs: Inputs) -> tuple[Trainer, list[str]]:
         folder, registration = self._folder, self._registration
@@ -40,44 +49,72 @@ class SitesBackend(Backend):
             raise InputError(f"{folder.path} holds a simulated run. Choose another --out.")
         self.kept_to_the_plan = not is_resumed
         self._agreement = (
-            Agreement.read(folder.agreement) if is_resumed else self._agree(experiment)
+            Agreement.read(folder.agreement)
+            if is_resumed
+            else self._agree(experiment, inputs.earlier(experiment.model))
         )
-        rows = self._agreement.placeholder_data(experiment)
+        self.run, rows = self._agreement.run, self._agreement.placeholder_data(experiment)
+        experiment, rows = settled_at_coordinator(experiment, rows)
+        if rows.encoding and not is_resumed and registration.all_negotiate():
+            experiment = experiment.changed(
+                small_table_defaults(experiment, sum(rows.sizes.values()))
+            )
         method = inputs.method_of(experiment)
         experiment, job = under_method(method, *uncut_job(experiment, rows, inputs))
         require_fit_for_sites(job)
         link = Link(Defences(experiment.link, draws.secret_normal))
         is_told_loss = disclosure_of(experiment) != "none"
         self._engine = self._engine_for(method, experiment, job, link, is_told_loss)
-        self._trainer = trainer = Trainer.on(method, experiment, job, self._engine)
+        self._engine.may_diverge = bool(registration.welcome.series)
+        trainer = Trainer.on(method, experiment, job, self._engine)
         at_once = (experiment.train.clients_per_round or 1) if trainer.method.aggregates else 1
         needed = at_once * size_of(job.network.start()) * 3
         memory.require(needed, "A model for each site of a round", "Lower train.clients_per_round.")
-        left_out = [name for name in registration.server.listed() if name not in rows.clients]
-        return trainer, [f"The run began without {', '.join(left_out)}."] if left_out else []
+        self._members = Membership(trainer, self._agreement, folder.agreement, registration)
+        return trainer, []
 
     def begin(self, trainer: Trainer, done: int) -> None:
-        experiment, job = trainer.experiment, trainer.job
-        self._agreement.write(self._folder.agreement)
+        registration, agreement = self._registration, self._agreement
+        agreement.write(self._folder.agreement)
         for line in self._folder.read_metrics():
             if line["round"] <= done:
                 self._engine.trained_in |= dict.fromkeys(line["clients"], line["round"] - 1)
-        frozen, largest = pack(job.network.frozen()), most_bytes(experiment, job)
-        weights = job.task.class_weights if experiment.train.class_weights == "balanced" else None
-        private = {
-            name: PrivateTerms(lr=experiment.train.first_lr, **asdict(own))
-            for name, own in self._mechanisms.items()
-        }
-        model = AgreedModel(layout_of(job), frozen, largest, weights, private)
-        self._registration.admit(self._agreement, model)
-        self._registration.wait_for(self._without_model(), experiment.sites.patience)
+        self._members.admit_all(done)
+        goes_on = 0 < done < trainer.experiment.train.rounds
+
+        def missing() -> list[str]:
+            """A run that goes on also waits for sites whose keys are new."""
+            here, wanted = (
+                {*registration.present(), *registration.awaiting_terms()},
+                self._without_model(),
+            )
+            members = (n for n in registration.connections.members() if n not in here)
+            return [n for n in members if n in wanted or (goes_on and n not in agreement.members)]
+
+        spare = len(self._members.names) - self._quorum()
+        self._wait_for(missing, trainer.experiment.sites.patience, spare)
+        if not done:
+            self._start_again_without_the_gone()
+        self._members.note_departures(done)
+
+    def _start_again_without_the_gone(self) -> None:
+        connections, offers = self._registration.connections, self._agreement.offers
+        members = connections.members()
+        gone = [n for n in offers if n not in members or connections.server.ended_for_good(n)]
+        quorum = quorum_of(self._trainer.experiment, len(members))
+        if gone and len(offers) - len(gone) >= quorum and self._may_start_again():
+            self._event_log.write(f"The run starts again without {', '.join(gone)}.")
+            raise StartAgainError(*(name for name in offers if name not in gone))
 
     def train_round(self, trainer: Trainer, state: State, index: int) -> tuple[list[Visit], State]:
-        patience, failed = trainer.experiment.sites.patience, list[str]()
+        self._members.update(index)
+        trainer, patience, failed = self._trainer, trainer.experiment.sites.patience, list[str]()
+        self.kept_to_the_plan &= not self._agreement.late
         while True:
             began = time.monotonic()
             absent = self._absent(index, failed, patience)
             patience -= time.monotonic() - began
+            absent += [name for name in trainer.plan.sizes if name not in self._members.names]
             visits = trainer.plan.visits(index, absent)
             self.kept_to_the_plan &= not absent
             try:
@@ -101,9 +138,17 @@ class SitesBackend(Backend):
 
     def completed(self, summary: dict[str, Any]) -> dict[str, Any]:
         rounds = Counter(name for line in self._folder.read_metrics() for name in line["clients"])
-        offers, scored = self._agreement.offers, summary["per_client"]
+        offers, scored = self._agreement.members, summary["per_client"]
+        expects_scores = (
+            self._trainer.experiment.data.holdout != 0 and not self._trainer.experiment.data.folds
+        )
         unscored = [s["name"] for s in scored if s["holdout_rows"] < offers[s["name"]].holdout]
-        notes = [*summary["notes"], *self._score_notes(unscored)]
+        summary = self._with_the_late_sites_privacy(summary)
+        notes = [*summary["notes"], *self._members.notes(), *self._score_notes(unscored)]
+        if private := [name for name, own in offers.items() if not own.holdout and expects_scores]:
+            notes.append(
+                f"The scores lack {', '.join(private)}, with too few held-out rows to share."
+            )
         notes += (
             f"{name} had taken its planned steps by round {first}, as rounds were redone or it "
             "stood in for another site. From then on it trained on no rows, to keep to its ε."
@@ -113,13 +158,20 @@ class SitesBackend(Backend):
         summary = summary | {"per_client": per_client, "notes": notes}
         return self._without_made_up_counts(summary) if self._agreement.is_bare else summary
 
+    @property
+    def took_part(self) -> list[str]:
+        return self._members.names
+
     def deliver_model(self) -> None:
         progress = checkpoint.load(self._folder.checkpoint, self._trainer.job.device)
         planned = self._trainer.experiment.train.rounds
         stopped_after = progress.rounds if progress.rounds < planned else None
-        for name in self._engine.deliver(
-            progress.output, list(self._agreement.offers), stopped_after
-        ):
+        if not self._registration.welcome.series:
+            self._registration.server.finishing.update(self._registration.present().values())
+            for name in self._registration.awaiting_terms():
+                self._registration.turn_away(name, "came after the run's last round")
+        for name in self._engine.deliver(progress.output, self._members.names, stopped_after):
+            self._event_log.write(f"{name!r} has the model, and has finished.")
             self._agreement.delivered[name] = planned
             self._agreement.write(self._folder.agreement)
         if lacking := self._without_model():
@@ -129,16 +181,31 @@ class SitesBackend(Backend):
             )
 
     @property
-    def _mechanisms(self) -> Mechanisms:
-        plan = self._trainer.plan
-        return plan.mechanisms if isinstance(plan, PoissonPlan) else {}
+    def _trainer(self) -> Trainer:
+        return self._members.trainer
 
-    @property
-    def _shared_among(self) -> int | None:
-        return next((own.shared_among for own in self._mechanisms.values()), None)
+    def _quorum(self) -> int:
+        names, shared_among = self._members.names, self._members.shared_among
+        return quorum_of(self._trainer.experiment, len(names), shared_among)
 
-    def _agree(self, experiment: Experiment) -> Agreement:
-        return self._registration.gather()
+    def _may_start_again(self) -> bool:
+        return True
+
+    def _agree(self, experiment: Experiment, earlier: EarlierRun | None) -> Agreement:
+        if earlier:
+            gathered = continuing(earlier, self._registration.gather(partial(unlike, earlier)))
+        else:
+            gathered = self._registration.gather()
+        # A run that starts again keeps its name, by which the sites' ledgers know it.
+        gathered.run = self.run or gathered.run
+        return gathered
+
+    def _with_the_late_sites_privacy(self, summary: dict[str, Any]) -> dict[str, Any]:
+        if not (self._agreement.late and (before := summary.get("privacy"))):
+            return summary
+        after = privacy_of(self._trainer, summary["rounds"], kept_to_the_plan=False) or before
+        notes = [after["reason"] if own == before["reason"] else own for own in summary["notes"]]
+        return summary | {"privacy": after, "notes": notes}
 
     def _engine_for(
         self, method: Method, experiment: Experiment, job: Job, link: Link, is_told_loss: bool
@@ -168,21 +235,25 @@ class SitesBackend(Backend):
 
     def _absent(self, index: int, failed: list[str], patience: float) -> list[str]:
         """List the sites to go without. One that failed is tried again only for the quorum."""
-        names = list(self._agreement.offers)
-        quorum = quorum_of(self._trainer.experiment, len(names), self._shared_among)
 
         def absent(tries: int) -> list[str]:
-            present = self._registration.present()
+            self._members.note_departures(index)
+            names, present = self._members.names, self._registration.present()
             return [name for name in names if name not in present or failed.count(name) >= tries]
 
-        def short(missing: list[str]) -> list[str]:
-            return missing if len(names) - len(missing) < quorum else []
+        def here(missing: list[str]) -> int:
+            return len(self._members.names) - len(missing)
 
-        if not short(missing := absent(tries=1)):
+        def short() -> list[str]:
+            missing = absent(tries=2)
+            may_return = any(failed.count(name) < 2 for name in missing)
+            return missing if may_return and here(missing) < self._quorum() else []
+
+        if here(missing := absent(tries=1)) >= self._quorum():
             return missing
-        self._registration.wait_until_none(lambda: short(absent(tries=2)), patience)
-        if short(missing := absent(tries=2)):
-            raise self._registration.below_quorum(missing, len(names) - len(missing), quorum)
+        self._wait_for(short, patience)
+        if here(missing := absent(tries=2)) < self._quorum():
+            raise self._registration.below_quorum(missing, here(missing), self._quorum())
         return missing
 
     def _with_personal(self, state: State) -> State:
@@ -195,4 +266,4 @@ class SitesBackend(Backend):
 
     def _without_model(self) -> list[str]:
         rounds, agreement = self._trainer.experiment.train.rounds, self._agreement
-        return [name for name in agreement.offers if agreement.delivered.get(name) != rounds]
+        return [name for name in self._members.names if agreement.delivered.get(name) != rounds]

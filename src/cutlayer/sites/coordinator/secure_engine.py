@@ -3,22 +3,21 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any
 
 from cutlayer.engines import Job, Link, Trained
 from cutlayer.errors import RunError
 from cutlayer.methods.aggregators import Aggregator
 from cutlayer.methods.secure import Contribution
-from cutlayer.models import Weights, as_one_twin, first_twin
+from cutlayer.models import Weights, as_one_twin
 from cutlayer.privacy.fixed_point import WIDEST
 from cutlayer.privacy.secure_sum import OpenedSum, RoundSum
 from cutlayer.sampling import Visit
-from cutlayer.sites.coordinator.engine import SiteLostError, SitesEngine, scoring_steps
+from cutlayer.sites.coordinator.engine import Scoring, SiteLostError, SitesEngine
 from cutlayer.sites.coordinator.sums import BarredError, CoordinatorSums, TooFewError
 from cutlayer.sites.secure import terms
 from cutlayer.sites.secure.ledger import round_subject
 from cutlayer.sites.transport import Channel
-from cutlayer.sites.transport.messages import Prepared, Score
+from cutlayer.sites.transport.messages import Prepared
 from cutlayer.tasks import Scores
 
 
@@ -33,12 +32,11 @@ class SecureSitesEngine(SitesEngine):
         is_told_loss: bool,
         aggregator: Aggregator,
         sums: CoordinatorSums,
+        shows_scores: Callable[[str], bool],
     ) -> None:
         super().__init__(job, link, present, is_told_loss)
-        self._aggregator, self._sums = aggregator, sums
-        self._latest: dict[
-            str, tuple[str, dict[str, Scores]]
-        ] = {}  # by role, with the model's name
+        self._aggregator, self._sums, self._shows_scores = aggregator, sums, shows_scores
+        self._latest = dict[str, tuple[str, dict[str, Scores]]]()  # by role, with the model's name
         self.members: list[str] = []  # of the latest sum of a round
 
     def open_sum(self, kind: RoundSum, clients: Sequence[str], means: Weights) -> OpenedSum | None:
@@ -70,26 +68,29 @@ class SecureSitesEngine(SitesEngine):
         self.members = opened.members
         return opened
 
-    def score(self, role: Any, clients: Sequence[str], weights: Weights) -> dict[str, Scores]:
+    def shows_scores(self, name: str) -> bool:
+        return self._shows_scores(name)
+
+    def _scores(self, scoring: Scoring, clients: Sequence[str]) -> dict[str, Scores]:
         """Score all the sites' rows together. Each site is given as many made-up rows as it has.
 
         So the scores mean something only when they are joined. With too few sites there are none.
         """
-        model = first_twin(weights)
-        subject = terms.model_subject(model)
-        if role not in self._latest or self._latest[role][0] != subject:
-            self._latest[role] = subject, self._summed_scores(role, clients, model, subject)
+        subject = terms.ALONE if scoring.model is None else terms.model_subject(scoring.model)
+        if self._latest.get(role := scoring.role, ("", {}))[0] != subject:
+            shown = super()._scores(scoring, list(filter(self.shows_scores, clients)))
+            summed = [name for name in clients if name not in shown]
+            self._latest[role] = subject, shown | self._summed_scores(scoring, summed, subject)
         return dict.fromkeys(clients, Scores()) | self._latest[role][1]
 
     def _summed_scores(
-        self, role: Any, clients: Sequence[str], model: Weights, subject: str
+        self, scoring: Scoring, clients: Sequence[str], subject: str
     ) -> dict[str, Scores]:
-        rows = {name: len(getattr(self._job.federation.clients[name], role)) for name in clients}
+        role, rows, channels = scoring.role, self._rows(scoring.role, clients), {}
         wanted = self._sums.members_of(subject, role) or [name for name in clients if rows[name]]
-        channels = {}
-        for name in self._ask_all(wanted, lambda at: Score(trained_in=at, role=role), model):
+        for name in self._ask_all(wanted, scoring.request, scoring.model or {}):
             with suppress(SiteLostError), self._channel_to(name) as channel:
-                channel.expect_tensors(Prepared, {}, scoring_steps(rows[name]))
+                channel.expect_tensors(Prepared, {}, scoring.steps(rows[name]))
                 channels[name] = channel
         try:
             like = terms.scores_term(self._example_statistics, 1, 1) if channels else {}

@@ -19,7 +19,6 @@ from cutlayer.sites.coordinator.agreement import Agreement
 from cutlayer.sites.coordinator.registration import Registration
 from cutlayer.sites.coordinator.rounds import SitesBackend
 from cutlayer.sites.coordinator.secure_engine import SecureSitesEngine
-from cutlayer.sites.coordinator.server import EventLog
 from cutlayer.sites.coordinator.sums import (
     BarredError,
     CoordinatorSums,
@@ -30,8 +29,10 @@ from cutlayer.sites.coordinator.sums import (
 from cutlayer.sites.disclosure import disclosure_of
 from cutlayer.sites.secure.ledger import FILE, round_subject
 from cutlayer.sites.secure.summaries import Pooled, pooled_from, summary_term
+from cutlayer.sites.transport import Channel
 from cutlayer.sites.transport.messages import Prepared, Summarise
 from cutlayer.training import RunFolder, Trainer
+from cutlayer.training.earlier_run import EarlierRun
 
 _PUBLIC = ("name", "train_rows", "holdout_rows", "class_counts", "rounds")
 _SUMMARY_TRIES = 5
@@ -41,37 +42,48 @@ class SecureSitesBackend(SitesBackend):
     _engine: SecureSitesEngine
 
     def __init__(
-        self,
-        registration: Registration,
-        event_log: EventLog,
-        folder: RunFolder,
-        sums: CoordinatorSums,
+        self, registration: Registration, folder: RunFolder, run: str | None, sums: CoordinatorSums
     ) -> None:
-        super().__init__(registration, event_log, folder)
-        self._sums = sums
+        super().__init__(registration, folder, run or sums.run)
+        self._sums, sums.run = sums, run or sums.run
 
     def begin(self, trainer: Trainer, done: int) -> None:
-        self._sums.run, self._sums.shared_among = self._agreement.run, self._shared_among
+        self._sums.run, self._sums.shared_among = self._agreement.run, self._members.shared_among
         super().begin(trainer, done)
 
     def completed(self, summary: dict[str, Any]) -> dict[str, Any]:
-        """Remove the scores by site, which are of made-up rows."""
+        """Remove the scores by site that come from a sum, which are of made-up rows."""
         summary = super().completed(summary)
         per_client = [
-            {key: value if key in _PUBLIC else None for key, value in entry.items()}
+            entry
+            if self._shows_scores(entry["name"])
+            else {key: value if key in _PUBLIC else None for key, value in entry.items()}
             for entry in summary["per_client"]
         ]
         return summary | {"per_client": per_client, "notes": [*summary["notes"], *self._notes()]}
 
     def _score_notes(self, unscored: list[str]) -> list[str]:
-        if not unscored or len(unscored) < sum(
-            o.holdout > 0 for o in self._agreement.offers.values()
-        ):
+        members = self._agreement.members
+        summed = [name for name, own in members.items() if own.holdout and not own.own_scores]
+        if not summed or set(summed).difference(unscored):
             return super()._score_notes(unscored)
-        return ["There are no scores, since too few sites could add theirs to a secure sum."]
+        lack = f"The scores lack {', '.join(summed)}"
+        lack = lack if any(map(self._shows_scores, members)) else "There are no scores"
+        return [f"{lack}, since too few sites could add theirs to a secure sum."]
+
+    def _shows_scores(self, name: str) -> bool:
+        return bool(self._agreement.members[name].own_scores)
+
+    def _may_start_again(self) -> bool:
+        """A second sum without a site would give that site's own term away."""
+        return not self._sums.ledger.sums
 
     def _notes(self) -> Iterator[str]:
-        yield "Under secure aggregation, scores and class counts are given only for all the sites."
+        shown = ", ".join(filter(self._shows_scores, self._agreement.members))
+        yield (
+            "Under secure aggregation, scores and class counts are given only for all the sites."
+            + (f" The policies of {shown} let their own scores be seen too." if shown else "")
+        )
         sums, pooled = self._sums.ledger.sums, self._agreement.pooled
         if pooled and (late := [n for n in self._agreement.offers if n not in pooled.members]):
             yield f"The encoding and class counts lack {', '.join(late)}, which sent no summary."
@@ -86,8 +98,8 @@ class SecureSitesBackend(SitesBackend):
                     "class counts of those rows, for the sites that came or went."
                 )
 
-    def _agree(self, experiment: Experiment) -> Agreement:
-        gathered = self._registration.gather()
+    def _agree(self, experiment: Experiment, earlier: EarlierRun | None) -> Agreement:
+        gathered = super()._agree(experiment, earlier)
         request, pooled = gathered.summary_request(self._sums.run), None
         if disclosure_of(experiment) == "summed" and (request.labels or request.columns):
             pooled = self._pooled(gathered, request, experiment.sites.patience)
@@ -97,27 +109,32 @@ class SecureSitesBackend(SitesBackend):
             offers=gathered.offers,
             pooled=pooled,
             described=gathered.described,
+            inherited=gathered.inherited,
         )
 
     def _pooled(self, gathered: Agreement, request: Summarise, patience: float) -> Pooled:
         rows = {name: sum(offer.train) for name, offer in gathered.offers.items()}
         registration, due = self._registration, time.monotonic() + patience
 
+        def connected() -> dict[str, Channel]:
+            waiting = registration.awaiting_terms().items()
+            return {
+                name: own for name, (offer, own) in waiting if offer == gathered.offers.get(name)
+            }
+
         def missing() -> list[str]:
-            here = registration.awaiting_terms(gathered)
+            here = connected()
             if earlier := self._sums.members_of("", "summary"):
                 return [name for name in earlier if name not in here]
             is_enough = len(here) >= sites_needed(self._sums.privacy, len(here))
             return [] if is_enough else [n for n in registration.server.listed() if n not in here]
 
         for _ in range(_SUMMARY_TRIES):
-            registration.wait_until_none(missing, due - time.monotonic())
+            self._wait_for(missing, due - time.monotonic())
             if missing():
                 break
             wanted = self._sums.members_of("", "summary") or rows
-            channels = {
-                n: c for n, c in registration.awaiting_terms(gathered).items() if n in wanted
-            }
+            channels = {name: own for name, own in connected().items() if name in wanted}
             for channel in channels.values():
                 channel.task += 1
             channels = round_trip(channels, lambda _: request, taking(Prepared, lambda *_: None))
@@ -137,7 +154,9 @@ class SecureSitesBackend(SitesBackend):
         self, method: Method, experiment: Experiment, job: Job, link: Link, is_told_loss: bool
     ) -> SecureSitesEngine:
         aggregator, present = aggregator_of(method, experiment), self._registration.present
-        return SecureSitesEngine(job, link, present, is_told_loss, aggregator, self._sums)
+        return SecureSitesEngine(
+            job, link, present, is_told_loss, aggregator, self._sums, self._shows_scores
+        )
 
     def _round(
         self, trainer: Trainer, state: State, visits: list[Visit]
@@ -156,7 +175,7 @@ class SecureSitesBackend(SitesBackend):
             return [name for name in members if name not in present or failed.count(name) > 1]
 
         if members := members_of(subject, "update") or members_of(subject, "weighted update"):
-            self._registration.wait_until_none(lambda: missing(members or []), patience)
+            self._wait_for(lambda: missing(members or []), patience)
             if lacking := missing(members):
                 raise RunError(
                     f"Its sum may have been opened already (see {FILE}), and a second over other "
@@ -164,4 +183,4 @@ class SecureSitesBackend(SitesBackend):
                 )
         elif not (members := members_of(subject, "magnitudes")) or missing(members):
             return super()._absent(index, failed, patience)
-        return [name for name in self._agreement.offers if name not in members]
+        return [name for name in self._members.names if name not in members]

@@ -1,13 +1,10 @@
 """This module has the coordinator's log and its gRPC server, which admits each listed site once."""
 
-import os
 import re
-import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -19,8 +16,10 @@ from cutlayer.errors import InputError
 from cutlayer.sites.credentials import Credentials, fingerprint_of, name_in
 from cutlayer.sites.transport import (
     CALL,
+    CLOSED,
     GRPC_OPTIONS,
     PROTOCOLS_KEY,
+    SAYS,
     SERVICE,
     UNASKED,
     Address,
@@ -32,15 +31,6 @@ from cutlayer.sites.transport.wire import LostError, RefusalError
 from cutlayer.text import printable
 from cutlayer.training import Observer
 
-_FAILED_HANDSHAKE = re.compile(rb"ssl_transport_security.*Handshake failed.*?:([A-Z][A-Z0-9_]+.*)")
-_CAUSES = {
-    "PEER_DID_NOT_RETURN_A_CERTIFICATE": "it has no certificate",
-    "expired": "its certificate has expired",
-    "CERTIFICATE_VERIFY_FAILED": "its certificate is another authority's",
-    "WRONG_VERSION_NUMBER": "it does not speak TLS",
-    "UNKNOWN_CA": "it trusts another authority",
-}
-_SECONDS_BETWEEN_REPEATS = 2
 _MOST_WAITING, _MOST_CALLS, _SECONDS_TO_SEND_STOP = 4, 2100, 2
 _REVOKED = "has a certificate that was revoked"
 
@@ -56,39 +46,6 @@ class EventLog:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("a", encoding="utf-8") as file:
                 file.write(line + "\n")
-
-    @contextmanager
-    def logging_tls_failures(self) -> Iterator[None]:
-        """Log failed handshakes. gRPC reports them only on standard error, so that is filtered."""
-        if os.environ.get("GRPC_VERBOSITY", "").upper() in ("ERROR", "NONE"):
-            self._observer.note("While GRPC_VERBOSITY is set, failed handshakes are not logged.")
-        (reading, writing), original, stream = os.pipe(), os.dup(2), sys.stderr
-        reader = threading.Thread(target=self._filter_stderr, args=(reading, original), daemon=True)
-        with os.fdopen(original, "w", 1, stream.encoding, "backslashreplace") as terminal:
-            if stream is sys.__stderr__:  # so that progress bars still find a terminal
-                sys.stderr = terminal
-            os.dup2(writing, 2)
-            os.close(writing)
-            reader.start()
-            try:
-                yield
-            finally:
-                sys.stderr = stream
-                os.dup2(original, 2)
-                reader.join(1)
-
-    def _filter_stderr(self, reading: int, original: int) -> None:
-        last: dict[str, float] = {}
-        with os.fdopen(reading, "rb") as lines:
-            for line in lines:
-                if not (failure := _FAILED_HANDSHAKE.search(line)):
-                    os.write(original, line)
-                    continue
-                code = failure[1].decode(errors="replace")
-                cause = next((_CAUSES[key] for key in _CAUSES if key in code), code)
-                if time.monotonic() > last.get(cause, 0):
-                    last[cause] = time.monotonic() + _SECONDS_BETWEEN_REPEATS
-                    self.write(f"Refused a connection: {cause}.")
 
 
 class Server:
@@ -108,7 +65,8 @@ class Server:
         self._connected: dict[str, tuple[Channel, str]] = {}  # with its certificate's fingerprint
         self._server: grpc.Server | None = None
         self._stop_message: Stop | None = None
-        self.disconnect_reasons: dict[str, str] = {}  # why each site was last lost
+        self.disconnect_reasons: dict[str, LostError] = {}  # why each site was last lost
+        self.finishing = set[Channel]()  # which have been sent the end, and so may close
 
     def open(self) -> None:
         if self._server:
@@ -152,17 +110,25 @@ class Server:
                     channel.end(RefusalError(_REVOKED))
             return list(self._listed)
 
+    def ended_for_good(self, name: str) -> LostError | None:
+        """Return why a site that is away would not be let in, or would not come, as it is."""
+        error, (channel, _) = (
+            self.disconnect_reasons.get(name),
+            self._connected.get(name, (None, "")),
+        )
+        return error if error and error.final and channel and channel.ended else None
+
     def _connect(self, incoming: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         proven: Any = context.auth_context()
         certificate = x509.load_pem_x509_certificate(proven["x509_pem_cert"][0])
         name, origin = name_in(certificate), context.peer().partition(":")[2]
 
         def ended(error: LostError) -> None:
-            if not self._stop_message:
-                verb = "Refused" if error.final or not admitted else "Lost"
-                self._event_log.write(f"{verb} {name!r} at {origin}: it {error}.")
+            is_clean = channel in self.finishing and str(error) == CLOSED
+            if not (self._stop_message or is_clean):
+                self._event_log.write(_ending(f"{name!r} at {origin}", error, admitted))
             if admitted:
-                self.disconnect_reasons[name] = str(error)
+                self.disconnect_reasons[name] = error
             why = Stop(reason=f"this site {error}"[:2000], final=error.final)
             channel.send(self._stop_message or why)
             # A frozen site takes nothing in, and would hold the call for ever.
@@ -201,6 +167,12 @@ class Server:
             channel.end(RefusalError(UNASKED))
         except LostError as error:
             channel.end(error)
+
+
+def _ending(site: str, error: LostError, was_admitted: bool) -> str:
+    if str(error).startswith(SAYS):
+        return f"{site} has left. It {error}."
+    return f"{'Refused' if error.final or not was_admitted else 'Lost'} {site}: it {error}."
 
 
 def _until_broken(incoming: Iterator[bytes]) -> Iterator[bytes]:

@@ -14,7 +14,7 @@ from cutlayer.sampling import Visit
 from cutlayer.sites.transport import Channel
 from cutlayer.sites.transport.messages import Budget, Sampled
 from cutlayer.sites.transport.split_messages import MOST_ROWS_A_GROUP, Rehearsed, SplitMessages
-from cutlayer.sites.transport.wire import RefusalError, is_finite, pack
+from cutlayer.sites.transport.wire import NotFiniteError, RefusalError, is_finite, pack
 
 ChannelTo = Callable[[str], AbstractContextManager[Channel]]
 
@@ -108,4 +108,4 @@ class PrivateServing(Serving):
 
 
 def overflow() -> RefusalError:
-    return RefusalError("sent values that overflow the server's half. Try a lower train.lr")
+    return NotFiniteError("sent values that overflow the server's half. Try a lower train.lr")

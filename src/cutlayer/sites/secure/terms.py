@@ -11,6 +11,7 @@ from cutlayer.sites.secure.primitives import Ring
 from cutlayer.training.checkpoint import digest_of
 
 LOSS, VECTOR = "the training loss", "term"
+ALONE = "the models that the sites trained alone"  # a sum's subject
 
 
 def flattened(term: Mapping[str, Tensor]) -> Ring:

@@ -5,12 +5,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import grpc
 
 from cutlayer.errors import RunError
 from cutlayer.sites.credentials import Credentials
+from cutlayer.sites.site.route import certificate_fault, proxy_for
 from cutlayer.sites.transport import (
     CALL,
     GRPC_OPTIONS,
@@ -26,11 +28,7 @@ from cutlayer.training import Observer
 
 _FIRST_PAUSE, _LONGEST_PAUSE, _SECONDS_TO_CLOSE = 0.1, 5.0, 5.0
 _DEADLINE, _MOST_WAITING = 60.0, 2000  # requests pile up only while rounds are redone
-_TLS_FAILURES = {
-    "expired": "has a certificate that has expired",
-    "CERTIFICATE_VERIFY_FAILED": "has another authority's certificate than these keys trust",
-    "verification": "has a certificate for another host. See the --host of cutlayer keys",
-}
+_Outcome = TypeVar("_Outcome")
 
 
 def stay_connected(
@@ -38,8 +36,8 @@ def stay_connected(
     credentials: Credentials,
     wait: float,
     observer: Observer,
-    take_part: Callable[[Channel, Callable[[], None]], None],
-) -> None:
+    take_part: Callable[[Channel, Callable[[], None]], _Outcome],
+) -> _Outcome:
     """Reconnect until `take_part` returns. That calls its second argument once it is admitted."""
     pause, due, was_admitted, said = _FIRST_PAUSE, time.monotonic() + wait, False, None
     while True:
@@ -69,16 +67,20 @@ def connected(address: Address, credentials: Credentials) -> Iterator[Channel]:
     tls = grpc.ssl_channel_credentials(
         credentials.trusted, credentials.key, credentials.certificate
     )
+    proxy = proxy_for(address)
     options = [
         *GRPC_OPTIONS,
-        ("grpc.enable_http_proxy", int(not address.is_loopback)),
+        ("grpc.http_proxy", proxy.geturl()) if proxy else ("grpc.enable_http_proxy", 0),
         ("grpc.use_local_subchannel_pool", 1),  # or gRPC would remember the last try's failure
     ]
     channel = Channel(_DEADLINE, _MOST_WAITING)
     with grpc.secure_channel(f"dns:///{address}", tls, options) as transport:
         call: Any = transport.stream_stream(f"/{SERVICE}/{CALL}")
         offer = [(PROTOCOLS_KEY, ",".join(map(str, PROTOCOLS)))]
-        incoming = _with_clear_errors(call(channel.outgoing(), metadata=offer))
+        incoming = _with_clear_errors(
+            call(channel.outgoing(), metadata=offer),
+            partial(certificate_fault, address, credentials),
+        )
         listener = threading.Thread(target=channel.listen, args=(incoming,), daemon=True)
         listener.start()
         try:
@@ -89,12 +91,13 @@ def connected(address: Address, credentials: Credentials) -> Iterator[Channel]:
             listener.join(_SECONDS_TO_CLOSE if is_open else 0)
 
 
-def _with_clear_errors(incoming: Iterator[bytes]) -> Iterator[bytes]:
+def _with_clear_errors(
+    incoming: Iterator[bytes], find_fault: Callable[[], str | None]
+) -> Iterator[bytes]:
     try:
         yield from incoming
     except grpc.RpcError as error:
+        if error.code() is grpc.StatusCode.UNAVAILABLE and (cause := find_fault()):
+            raise RefusalError(cause) from error
         details = error.details() or ""
-        for sign, cause in _TLS_FAILURES.items():
-            if sign.lower() in details.lower():
-                raise RefusalError(cause) from error
         raise LostError(f"cannot be reached ({details.rpartition(': ')[2]:.100})") from error

@@ -13,9 +13,13 @@ from safetensors.torch import load_file
 
 from cutlayer.errors import InputError, describe
 from cutlayer.models import Weights
-from cutlayer.sites.transport.messages import Crossing, SiteMessage
+from cutlayer.sites.policy import PolicyError
+from cutlayer.sites.transport import Channel
+from cutlayer.sites.transport.messages import Crossing, Series, SiteMessage
+from cutlayer.sites.transport.wire import pack, size_on_the_wire
 from cutlayer.training import RunFolder, storage
 
+RUNS = "runs"
 Send = Callable[[SiteMessage, Weights, int | None], None]  # the number is the round's, for the log
 
 
@@ -39,22 +43,55 @@ class SiteFolder(RunFolder):
             )
         with storage.owning(self.path), storage.appending(self.sent) as self._log:
             if not self.marker.exists():
-                storage.write_json(self.marker, {"format": storage.FORMAT, "name": name})
+                marker = {"format": storage.FORMAT, "name": name, "has_policy": True}
+                storage.write_json(self.marker, marker)
             yield
+
+    @contextmanager
+    def of_run(self, series: Series | None, name: str) -> Iterator["SiteFolder"]:
+        """Open the folder of one run. Those of a series are below `runs/`."""
+        if not (series and series.folder):
+            yield self
+            return
+        folder = SiteFolder(self.path / RUNS / series.folder)
+        with folder.opened_by(name, resume=True):
+            yield folder
+
+    def runs(self) -> list["SiteFolder"]:
+        """List the runs of a series that ended with a model."""
+        return [SiteFolder(f.parent) for f in sorted(self.path.glob(f"{RUNS}/**/summary.json"))]
+
+    def sum_up_series(self, name: str) -> None:
+        """List every run in the summary, which a sweep has no model of its own for."""
+        summary = self.read_summary() or {"format": storage.FORMAT, "kind": "site", "site": name}
+        summary |= {"status": "complete", "runs": [], "bytes_up": self.bytes_sent()}
+        every = map(SiteFolder, (file.parent for file in self.path.glob(f"{RUNS}/**/sent.jsonl")))
+        summary["bytes_up"] += sum(run.bytes_sent() for run in every)
+        for run in self.runs():
+            own = run.read_summary() or {}
+            scores = {k: v for k, v in own.items() if k == "privacy" or isinstance(v, float | int)}
+            summary["runs"].append(scores | {"folder": run.path.relative_to(self.path).as_posix()})
+        storage.write_json(self.summary, summary)
+
+    def began_without_policy(self) -> bool:
+        """Tell whether it holds a run from a release in which a site had no policy."""
+        return "has_policy" not in storage.read_json(self.marker) and self.has_trained()
 
     def bind_to_run(self, run: str, digest: str | None = None) -> None:
         """Note the run. A site that sends no hash of its rows keeps and checks it here."""
         marker = storage.read_json(self.marker)
         if marker.get("run") == run and marker.get("digest", digest) != digest:
-            raise InputError(
+            raise PolicyError(
                 "This site has other data than when the run began. Restore it, or have the "
                 "coordinator begin a new run with another --out."
             )
         if marker.get("run", run) != run and self.has_trained():
-            raise InputError(
+            raise PolicyError(
                 f"The coordinator has begun another run than the one in {self.path}. "
-                "To take part in it, join with another --out."
+                "To take part in it, join with another --out.",
+                told="This site's folder holds another run.",
             )
+        marker |= {} if self.began_without_policy() else {"has_policy": True}
         storage.write_json(self.marker, marker | {"run": run, "digest": digest})
 
     def copy_of_schema(self, text: str | None) -> Path | None:
@@ -67,11 +104,17 @@ class SiteFolder(RunFolder):
     def has_trained(self) -> bool:
         return any("round" in line for line in self.read_sent())
 
-    def log(self, message: SiteMessage, tensors: Weights, round_number: int | None) -> None:
-        """Log a line for each tensor, or else one with the whole message."""
+    def sender(self, channel: Channel) -> Send:
+        def send(message: SiteMessage, tensors: Weights, round_number: int | None) -> None:
+            channel.send(message, self.log(message, tensors, round_number))
+
+        return send
+
+    def log(self, message: SiteMessage, tensors: Weights, round_number: int | None) -> bytes:
+        """Log a line for each tensor, or else one with the whole message. Return them packed."""
         when: dict[str, Any] = {"time": datetime.now(UTC).isoformat(timespec="milliseconds")}
         when |= {"round": round_number} if round_number else {}
-        lines = []
+        lines: list[dict[str, Any]] = []
         for name, tensor in tensors.items():
             kind = re.split(r" \d", name)[0] if isinstance(message, Crossing) else message.kind
             form = {"shape": list(tensor.shape), "type": str(tensor.dtype).removeprefix("torch.")}
@@ -79,8 +122,14 @@ class SiteFolder(RunFolder):
         if not tensors:
             size, content = len(message.model_dump_json()), message.model_dump(exclude={"kind"})
             lines.append({"kind": message.kind, "shape": None, "bytes": size, "content": content})
+        packed = pack(tensors)
+        lines[0]["framing"] = size_on_the_wire(message, packed) - sum(own["bytes"] for own in lines)
         self._log.write("".join(json.dumps(when | line) + "\n" for line in lines))
         self._log.flush()
+        return packed
+
+    def bytes_sent(self) -> int:
+        return sum(line["bytes"] + line.get("framing", 0) for line in self.read_sent())
 
     def read_sent(self) -> Iterator[dict[str, Any]]:
         """Read the log. A line is written before its message goes, so a cut one was never sent."""

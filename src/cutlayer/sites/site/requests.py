@@ -10,8 +10,9 @@ from cutlayer.models import Weights, as_one_twin, first_twin
 from cutlayer.privacy import Defences
 from cutlayer.sampling import Visit, draws
 from cutlayer.sites.negotiation import known_to
-from cutlayer.sites.site.folder import Send, SiteFolder
-from cutlayer.sites.site.spending import Spending
+from cutlayer.sites.policy import Policy
+from cutlayer.sites.site.folder import Send
+from cutlayer.sites.site.results import OwnResults
 from cutlayer.sites.site.visits import Visits
 from cutlayer.sites.transport import Channel, SupersededError
 from cutlayer.sites.transport.messages import (
@@ -27,28 +28,18 @@ from cutlayer.sites.transport.messages import (
 )
 from cutlayer.sites.transport.wire import RefusalError, checked
 from cutlayer.tasks.task import MEAN_LOSS
-from cutlayer.training import Inputs, Observer, Trainer, storage
-from cutlayer.training.jobs import job_notes
-from cutlayer.training.run import summarise, title_of
-from cutlayer.training.task_files import write_task_files
+from cutlayer.training.run import title_of
 
 
 class RequestHandler:
     def __init__(
-        self,
-        trainer: Trainer,
-        visits: Visits,
-        spending: Spending,
-        channel: Channel,
-        send: Send,
-        folder: SiteFolder,
-        observer: Observer,
-        inputs: Inputs,
+        self, visits: Visits, results: OwnResults, policy: Policy, channel: Channel, send: Send
     ) -> None:
-        self._trainer, self._job, self._channel = trainer, trainer.job, channel
-        self._send, self._folder, self._observer, self._inputs = send, folder, observer, inputs
+        self._trainer = trainer = results.trainer
+        self._job, self._channel, self._send, self._policy = trainer.job, channel, send, policy
+        self._results, self._folder, self._observer = results, results.folder, results.observer
         (self._name,), self._model = trainer.plan.sizes, self._job.network.start()
-        self._visits, self._spending = visits, spending
+        self._visits, self._spending = visits, results.spending
         self._defences = Defences(trainer.experiment.link, draws.secret_normal)
         self._own_scores: dict[str, Any] = {}  # the latest, to show with the progress
 
@@ -67,7 +58,6 @@ class RequestHandler:
                     self._send(Kept(), self._personal(request.trained_in), None)
                 case Finish():
                     self._finish(request, checked(tensors, self._model))
-                    self._send(Received(), {}, None)
                     return
                 case _:
                     self._answer_other(request, tensors)
@@ -118,7 +108,6 @@ class RequestHandler:
 
     def _score(self, request: Score, tensors: Weights) -> None:
         federation, task = self._job.federation, self._job.task
-        model = self._completed(tensors, self._model, request.trained_in)
         rows, indices = federation.rows, getattr(federation.clients[self._name], request.role)
         if request.role == "holdout" and federation.test is not None:
             rows, indices = federation.test, np.arange(len(federation.test))
@@ -126,40 +115,29 @@ class RequestHandler:
             raise RefusalError(
                 f"asked for the scores of {request.role} rows, of which there are none"
             )
+        if not self._policy.scored(len(indices)):
+            raise RefusalError("asked for scores of fewer rows than this site's min_rows")
+        if request.alone:
+            model = self._trained_alone()
+        else:
+            model = self._completed(tensors, self._model, request.trained_in)
         scores = self._job.score(as_one_twin(model), rows, indices)
         self._return_scores(request, model, task.to_statistics(scores), len(scores))
-        if request.role == "holdout":
+        if request.role == "holdout" and not request.alone:
             self._own_scores = {f"test_{name}": own for name, own in task.measure(scores).items()}
 
-    def _finish(self, request: Finish, model: Weights) -> None:
-        trainer, folder, experiment = self._trainer, self._folder, self._trainer.experiment
-        progress = trainer.start(as_one_twin(model | self._personal(request.trained_in)))
-        evaluation = trainer.evaluation(progress)
-        folder.write_inputs(experiment, self._job.federation)
-        folder.write_models(experiment.model, self._job, progress.output, evaluation.personal)
-        summary = summarise(trainer, folder, list(job_notes(experiment, self._job)))
-        summary |= {
-            "kind": "site",
-            "site": self._name,
-            "rounds": request.rounds or experiment.train.rounds,
-        }
-        summary |= {"status": "complete", **evaluation.summary(), **self._log_totals()}
-        write_task_files(evaluation, folder)
-        if self._inputs.metrics:
-            summary["metrics"] = evaluation.own_metrics(self._inputs.metrics)
-        for untold in "train_loss", "seconds", "bytes_down":
-            del summary[untold]
-        storage.write_json(folder.summary, summary)
-        folder.forget_all_but(request.trained_in)
-        folder.latest_update.unlink(missing_ok=True)  # which may have only a share of the noise
+    def _trained_alone(self) -> Weights:
+        experiment = self._trainer.experiment
+        if experiment.privacy.uses_dp_sgd or experiment.link.update_noise:
+            raise RefusalError("asked for the scores of a model that was trained with no noise")
+        return first_twin(self._results.alone.evaluation.progress.output)
 
-    def _log_totals(self) -> dict[str, Any]:
-        """Add up the log, which also has what was sent in rounds that were redone."""
-        size = updates = 0
-        first = next(iter(self._job.exchanged(self._model)), None)  # an update has a line for it
-        for line in self._folder.read_sent():
-            size += line["bytes"]
-            updates += line["kind"] == "update" and line.get("name") == first
-            updates += line["kind"] == "prepared" and "round" in line
-        privacy = self._spending.privacy(updates)
-        return {"bytes_up": size} | ({"privacy": privacy} if privacy else {})
+    def _finish(self, request: Finish, model: Weights) -> None:
+        rounds = request.rounds or self._trainer.experiment.train.rounds
+        self._results.write(model | self._personal(request.trained_in), rounds)
+        self._folder.forget_all_but(request.trained_in)
+        self._folder.latest_update.unlink(
+            missing_ok=True
+        )  # which may have only a share of the noise
+        self._send(Received(), {}, None)
+        self._results.analyse()

@@ -13,7 +13,7 @@ from cutlayer.privacy.secure_sum import RoundSum, SumKind
 from cutlayer.sampling import Visit
 from cutlayer.sites.secure.ledger import round_subject
 from cutlayer.sites.secure.summaries import summary_term
-from cutlayer.sites.secure.terms import loss_term, model_subject, scores_term
+from cutlayer.sites.secure.terms import ALONE, loss_term, model_subject, scores_term
 from cutlayer.sites.site.requests import RequestHandler
 from cutlayer.sites.site.site_data import class_counts, shared_summary
 from cutlayer.sites.site.sums import SiteSums, Term, Withheld
@@ -98,4 +98,8 @@ class SecureRequestHandler(RequestHandler):
         def term(members: Mapping[str, int], _: Weights) -> Weights:
             return scores_term(statistics, rows, len(members))
 
-        self._sums.withhold(Withheld(self._run, model_subject(model), rows, {request.role: term}))
+        if self._policy.own_scores:  # and so never in a sum, from which they could be taken out
+            super()._return_scores(request, model, statistics, rows)
+            return
+        subject = ALONE if request.alone else model_subject(model)
+        self._sums.withhold(Withheld(self._run, subject, rows, {request.role: term}))

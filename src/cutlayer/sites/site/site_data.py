@@ -7,48 +7,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cutlayer.config import IN_MEMORY, DataSettings, Experiment
+from cutlayer.config import Experiment
 from cutlayer.data import Federation, federate
-from cutlayer.data.schema import read_schema
-from cutlayer.data.sources import is_corpus, matches
-from cutlayer.data.tables.cells import fold
-from cutlayer.data.tables.encoding import Summary
-from cutlayer.data.tables.files import read_table
-from cutlayer.data.tables.roles import named_in, require_columns
+from cutlayer.data.tables.encoding import Summary, kind_of
 from cutlayer.engines import Job
 from cutlayer.errors import InputError
+from cutlayer.sites import texts
 from cutlayer.sites.disclosure import disclosure_of, require_encodable
+from cutlayer.sites.policy import Policy
 from cutlayer.sites.secure.summaries import outline_of
-from cutlayer.sites.transport.messages import MOST_ROWS, Header, Offer, Targets, Terms
+from cutlayer.sites.transport.messages import MOST_ROWS, Offer, Targets, Terms
 from cutlayer.sites.transport.wire import RefusalError
 from cutlayer.training import Inputs
 from cutlayer.training.checkpoint import digest_of
 
 
-def header_of(data: DataSettings) -> Header:
-    if data.source == IN_MEMORY or data.columns:
-        return Header(columns=None)
-    file = matches(data.source)[0]
-    if file.is_dir() or file.suffix.lower() == ".npz" or is_corpus(file):
-        return Header(columns=None)
-    described = read_schema(data.schema).columns if data.schema else ()
-    grid = read_table(file, data, [*named_in(data), *described])
-    own = set(map(fold, grid.cells.columns))
-    if grid.named and (lacking := [name for name in described if fold(name) not in own]):
-        # Before the header is sent, since it may be a row that was taken for one.
-        require_columns(grid, lacking, " If that is its first row, set data.header = false.")
-    return Header(columns=grid.cells.columns if grid.named else None)
-
-
-def own_rows(name: str, experiment: Experiment, inputs: Inputs) -> Federation:
+def own_rows(name: str, experiment: Experiment, inputs: Inputs) -> tuple[Experiment, Federation]:
     """Return a federation of one, with rows set aside as for a simulated client of that name."""
     source = inputs.source(experiment.data)
-    if source.train.is_text:
-        raise InputError(f"{source.train.origin} holds text, which only a simulation can train on.")
     require_encodable(experiment, source.train.table is not None)
+    experiment, source = texts.as_tokens(experiment, source)
     if (rows := len(source.train.y)) > MOST_ROWS:
         raise InputError(f"{source.train.origin} has over {MOST_ROWS:,} rows, a site's limit.")
     federation = federate(replace(source, files={name: rows}, is_one_sites=True), experiment)
+    federation = texts.in_batches(experiment, federation)
     if (
         federation.rows.is_tree
         or federation.rows.ragged
@@ -58,7 +40,7 @@ def own_rows(name: str, experiment: Experiment, inputs: Inputs) -> Federation:
             f"{source.train.origin}: at real sites, a row's inputs and target are each one "
             "tensor of a fixed shape, so that every message can be checked. Join or pad them."
         )
-    return federation
+    return experiment, federation
 
 
 def class_counts(federation: Federation) -> list[int] | None:
@@ -83,7 +65,7 @@ def rows_digest(federation: Federation) -> str:
     return digest_of(summary, federation.rows.fingerprint())
 
 
-def offer_of(federation: Federation, experiment: Experiment) -> Offer:
+def offer_of(federation: Federation, experiment: Experiment, policy: Policy) -> Offer:
     ((name, client),), rows = federation.clients.items(), federation.rows
     disclosure, privacy, groups = disclosure_of(experiment), experiment.privacy, federation.groups
     groups = groups if privacy.uses_dp_sgd and privacy.unit == "group" else None
@@ -95,8 +77,8 @@ def offer_of(federation: Federation, experiment: Experiment) -> Offer:
         classes=federation.classes,
         outputs=federation.outputs,
         train=(class_counts(federation) if is_open else None) or [len(client.train)],
-        validation=len(client.validation),
-        holdout=len(client.holdout if federation.test is None else federation.test),
+        validation=policy.scored(len(client.validation)),
+        holdout=policy.scored(len(client.holdout if federation.test is None else federation.test)),
         form=federation.form,
         summary=summary if is_open else None,
         outline=outline_of(summary) if summary and disclosure == "summed" else None,
@@ -104,6 +86,7 @@ def offer_of(federation: Federation, experiment: Experiment) -> Offer:
         targets=_targets_of(federation),
         from_schema=True if experiment.data.schema else None,
         groups=None if groups is None else len(np.unique(groups[client.train])),
+        own_scores=True if policy.own_scores and privacy.secure_aggregation else None,
     )
 
 
@@ -111,6 +94,7 @@ def _targets_of(federation: Federation) -> Targets | None:
     if federation.target_kind in ("classes", "numbers"):
         return None
     y = federation.rows.take(np.zeros(1, np.int64))[1]
+    y = federation.rows.y if federation.target_kind == "tokens" else y  # a batch may be trimmed
     if not (y.is_floating_point() or y.dtype in (torch.int64, torch.bool)):
         raise InputError(
             f"At real sites, targets are floats, int64 or bool, and these are {y.dtype}."
@@ -130,9 +114,10 @@ def with_terms(terms: Terms, federation: Federation) -> Federation:
             raise RefusalError("sent other classes or another encoding than its schema gives")
         return replace(federation, form=terms.form)
     if encoding and federation.encoding:
-        own = federation.summary(next(iter(federation.clients))).columns
+        own = federation.tables[0].table
+        assert own is not None
         for name, column in encoding.columns.items():
-            if name in own and own[name].count and own[name].kind != column.kind:
+            if name in own and own[name].count() and kind_of(own[name]) != column.kind:
                 raise RefusalError(f"takes the column {name!r:.80} for a {column.kind}")
         federation = replace(federation.with_encoding(encoding), form=terms.form)
     if not places or (terms.classes, places) == (federation.classes, sorted(places)):

@@ -11,14 +11,14 @@ from cutlayer.methods import Method
 from cutlayer.privacy.accounting import Steps, epsilon_of
 from cutlayer.sampling import Visit
 from cutlayer.sampling.poisson import Mechanism, PoissonPlan
+from cutlayer.sites.policy import Policy
+from cutlayer.sites.site.budget import ROUNDING, require_within_budget
 from cutlayer.sites.site.ledger import Entry, Ledger
 from cutlayer.sites.transport.messages import PrivateTerms
 from cutlayer.sites.transport.wire import RefusalError
 from cutlayer.training import Trainer
 from cutlayer.training.dp_sgd.calibration import shares_noise
 from cutlayer.training.epsilon import epsilon_after, update_steps
-
-_ROUNDING = 1e-6  # by which two machines' accountants may differ
 
 
 class Spending:
@@ -78,17 +78,19 @@ def update_spending(
 class PrivateSpending(Spending):
     """This holds a site to the planned steps of DP-SGD, once it has checked that they are safe."""
 
-    def __init__(self, ledger: Ledger, run: str, trainer: Trainer) -> None:
+    def __init__(self, ledger: Ledger, run: str, trainer: Trainer, policy: Policy) -> None:
         assert isinstance(trainer.plan, PoissonPlan)
         (self._mechanism,) = trainer.plan.mechanisms.values()
         self._ledger, self.run, self._privacy = ledger, run, trainer.experiment.privacy
         self._is_split = trainer.job.partition.is_split
+        self._policy, self._others = policy, -1  # the entries of other runs, when last checked
         self._require_within_target()
+        self._steps_left_in_budget()
 
     def spend(self, visit: Visit) -> bool:
         """Enter a visit's steps in the ledger, unless they would pass the plan."""
         with self._ledger.locked():
-            if len(visit.batches) > self._steps_left(self._spent()):
+            if len(visit.batches) > self._steps_left_in_budget():
                 return False
             number, spent = visit.round_index + 1, self._steps(len(visit.batches))
             self._ledger.record(self.run, number, self._privacy.unit, spent, not self._is_split)
@@ -116,11 +118,21 @@ class PrivateSpending(Spending):
                 raise RefusalError("chose another noise multiplier than its settings give")
             return
         epsilon = epsilon_of([*spent, self._steps(self._steps_left(spent))], privacy.delta)
-        if epsilon > privacy.epsilon * (1 + _ROUNDING):
+        if epsilon > privacy.epsilon * (1 + ROUNDING):
             raise RefusalError(
                 f"planned steps that would bring this site to ε = {epsilon:.3g}, past the target "
                 f"of {privacy.epsilon:g}"
             )
+
+    def _steps_left_in_budget(self) -> int:
+        """Check the policy again whenever another run has spent some of its ε meanwhile."""
+        entries = self._ledger.entries()
+        own = [entry.spent for entry in entries if entry.run == self.run]
+        left = self._steps_left(own)
+        if (others := len(entries) - len(own)) != self._others:
+            require_within_budget(self._policy, entries, self._privacy.unit, self._steps(left))
+            self._others = others
+        return left
 
     def _entries(self) -> list[Entry]:
         return [entry for entry in self._ledger.entries() if entry.run == self.run]

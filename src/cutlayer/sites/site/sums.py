@@ -22,13 +22,16 @@ from cutlayer.sites.transport.messages import (
     PeerKeys,
     PeerShares,
     Prepared,
-    Stop,
     Unmask,
 )
 from cutlayer.sites.transport.wire import RefusalError
 
 # It is given the members' rows and the tensors that came with the request.
 Term = Callable[[Mapping[str, int], Weights], Weights]
+
+
+class SumOverflowError(RunError):
+    """A term does not fit the ring. The text names its tensor, and the coordinator is told it."""
 
 
 @dataclass(frozen=True)
@@ -66,11 +69,9 @@ class SiteSums:
             with suppress(SupersededError):
                 self._take_part(request, tensors)
         except ProtocolError as error:
-            self._send(Stop(reason=f"the coordinator {error}"[:2000], final=True), {}, None)
             raise RefusalError(str(error)) from error
         except RunError as error:
-            self._send(Stop(reason=str(error).rstrip(".")[:2000], final=True), {}, None)
-            raise
+            raise SumOverflowError(str(error)) from error
 
     def _take_part(self, request: BeginSum, tensors: Weights) -> None:
         own, channel = self._withheld, self._channel

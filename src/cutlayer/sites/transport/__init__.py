@@ -14,10 +14,11 @@ from torch import Tensor
 from cutlayer.engines.link import size_of
 from cutlayer.errors import InputError
 from cutlayer.models import Weights
-from cutlayer.sites.transport.messages import Message, Stop
+from cutlayer.sites.transport.messages import Message, Over, Stop, Welcome
 from cutlayer.sites.transport.wire import (
     FRAME_BYTES,
     Decoder,
+    LeftError,
     LostError,
     Packet,
     RefusalError,
@@ -35,7 +36,8 @@ GRPC_OPTIONS = [
     ("grpc.enable_retries", 0),  # which would keep copies of what was sent
 ]
 UNASKED = "sent messages that were not asked for"
-_HEARTBEAT_SECONDS = 0.25
+CLOSED, SAYS = "closed the connection", "says: "
+_HEARTBEAT_SECONDS, _SLOWEST_HEARTBEAT = 0.25, 5.0
 Expected = TypeVar("Expected", bound=Message)
 
 
@@ -70,6 +72,10 @@ class SupersededError(Exception):
     """A new request came while an old one was being worked on."""
 
 
+class NextRunError(RefusalError):
+    """The coordinator has gone on from a run, to another or to the end of their series."""
+
+
 class Channel:
     def __init__(
         self, deadline: float, most_waiting: int, on_end: Callable[[LostError], None] | None = None
@@ -83,11 +89,17 @@ class Channel:
         self._in: SimpleQueue[Packet | None] = SimpleQueue()
         self._last_received, self._unanswered_bytes = time.monotonic(), 0
         self._next: Packet | None = None
+        self._heartbeat = _HEARTBEAT_SECONDS
+
+    def keep_to(self, deadline: float) -> None:
+        """Show no more signs of life than the run's deadline needs, now that it is known."""
+        self.deadline = max(self.deadline, deadline)
+        self._heartbeat = min(max(deadline / 12, _HEARTBEAT_SECONDS), _SLOWEST_HEARTBEAT)
 
     def outgoing(self) -> Iterator[bytes]:
         while True:
             try:
-                message = self._out.get(timeout=_HEARTBEAT_SECONDS)
+                message = self._out.get(timeout=self._heartbeat)
             except Empty:
                 message = iter([b""])
             if message is None:
@@ -100,7 +112,8 @@ class Channel:
             for frame in incoming:
                 packet, self._last_received = self.decoder.feed(frame), time.monotonic()
                 if packet and isinstance(stop := packet.message, Stop):
-                    raise (RefusalError if stop.final else LostError)(f"says: {stop.reason}")
+                    kind = LeftError if stop.leaves else RefusalError if stop.final else LostError
+                    raise kind(SAYS + stop.reason)
                 if packet and packet.task >= self.task:
                     if self._in.qsize() >= self._most_waiting:
                         raise RefusalError(UNASKED)
@@ -108,7 +121,7 @@ class Channel:
         except LostError as error:
             self.end(error)
         finally:
-            self.end(LostError("closed the connection"))
+            self.end(LostError(CLOSED))
 
     def end(self, error: LostError) -> None:
         """End the connection. What was sent still goes out, and what came can still be received."""
@@ -136,7 +149,7 @@ class Channel:
         while self._next is None or self._next.task < self.task:
             try:
                 # Some heartbeats long, so that this process's pause is not held against the other.
-                self._next = self._in.get(timeout=3 * _HEARTBEAT_SECONDS)
+                self._next = self._in.get(timeout=3 * self._heartbeat)
             except Empty:
                 if self.is_alive() and time.monotonic() > due:
                     self.end(LostError(f"did not answer in {seconds:g} s, the deadline"))
@@ -145,6 +158,9 @@ class Channel:
                 assert self.ended
                 self._in.put(None)
                 raise self.ended
+        if isinstance(self._next.message, Welcome | Over) and self._next.task > self.task:
+            self.task = self._next.task
+            raise NextRunError(UNASKED)
         packet, self._next, self._unanswered_bytes = self._next, None, 0
         return packet
 

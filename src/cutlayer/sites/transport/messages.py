@@ -54,12 +54,21 @@ class Capabilities(SiteMessage):
     features: Annotated[list[Words], Field(max_length=10_000)]
 
 
+class Series(BaseModel):
+    """This places a run among several that use one set of connections, as a sweep's do."""
+
+    model_config = Message.model_config
+    # Below the site's own. Without one, this is the run that the others belong to.
+    folder: Annotated[str, Field(pattern=r"^\w[\w.-]{0,120}(/\w[\w.-]{0,20}){0,2}$")] | None
+
+
 class Welcome(Message):
     kind: Literal["welcome"] = "welcome"
     settings: dict[str, JsonValue]  # by dotted key, and only those that are not at their default
     model_hash: Words | None  # of the file, if the model is the user's own
     loss_hash: Words | None = _LATER
     dictionary: str | None = _LATER  # the text of `data.schema`
+    series: Series | None = _LATER
 
 
 class Header(SiteMessage):
@@ -115,6 +124,7 @@ class Offer(SiteMessage):
     outline: dict[str, ColumnOutline] | None = _LATER  # of a table whose summary goes into a sum
     from_schema: Literal[True] | None = _LATER  # its classes and encoding are, so it has no summary
     groups: Annotated[RowCount, Field(ge=1)] | None = _LATER  # in training, under DP-SGD
+    own_scores: Literal[True] | None = _LATER  # its policy lets them be seen, outside any sum
 
     @property
     def is_bare(self) -> bool:
@@ -132,7 +142,8 @@ class Offer(SiteMessage):
             raise ValueError(f"a site has 1 to {MOST_ROWS:,} rows, each of at most as many values")
         if (self.groups or 0) > rows:
             raise ValueError("it has more groups than rows")
-        if bool(self.form is None or self.is_bare or self.from_schema) != (self.summary is None):
+        is_table = self.form is not None and not self.form.text
+        if bool(not is_table or self.is_bare or self.from_schema) != (self.summary is None):
             raise ValueError("a table has both a form and a summary, unless its offer is bare")
         if self.summary and not self.targets and (self.summary.target is None) != bool(classes):
             raise ValueError("a table's label is summed if and only if it is a number")
@@ -166,12 +177,17 @@ class Terms(Message):
     encoding: Encoding | None
     class_weights: list[Annotated[float, Field(ge=0)]] | None = _LATER  # if they are balanced
     private: PrivateTerms | None = _LATER
+    settled: dict[str, JsonValue] | None = _LATER  # defaults that follow from all the sites' rows
+    continues: Literal[True] | None = _LATER  # it starts from an earlier run's model
 
 
 class Ready(SiteMessage):
     releases = "a hash of its model's layout"
     kind: Literal["ready"] = "ready"
     layout: Words  # a digest of the names, shapes and types of its model's tensors
+    frozen: Words | None = (
+        _LATER  # one of a pretrained model's frozen tensors, which it has already
+    )
 
 
 class Frozen(Message):
@@ -230,6 +246,7 @@ class Score(Request):
 
     kind: Literal["score"] = "score"
     role: Literal["holdout", "validation"]
+    alone: Literal[True] | None = _LATER  # then it carries nothing, and the site trains a model
 
 
 class Scored(SiteMessage):
@@ -333,18 +350,29 @@ class Received(SiteMessage):
     kind: Literal["received"] = "received"
 
 
+class Over(Message):
+    """This ends a series of runs."""
+
+    kind: Literal["over"] = "over"
+
+
 class Stop(SiteMessage):
     releases = "why it leaves"
     kind: Literal["stop"] = "stop"
     reason: Words
     final: bool  # trying again would be no use
+    leaves: Literal[True] | None = _LATER  # for good
 
 
 _Registration = Hello | Capabilities | Welcome | Header | Columns | Offer | Terms | Ready | Frozen
-_Work = Train | Crossing | Update | Score | Scored | Collect | Kept | Finish | Received | Stop
+_Work = Train | Crossing | Update | Score | Scored | Collect | Kept
+_Ending = Finish | Received | Over | Stop
 _Private = Sampled | Budget
 _Preparing = Summarise | Prepared
 _Summing = BeginSum | PublicKeys | PeerKeys | Shares | PeerShares | Masked | Unmask | Revealed
 ANY_MESSAGE: TypeAdapter[Message] = TypeAdapter(
-    Annotated[_Registration | _Work | _Private | _Preparing | _Summing, Field(discriminator="kind")]
+    Annotated[
+        _Registration | _Work | _Ending | _Private | _Preparing | _Summing,
+        Field(discriminator="kind"),
+    ]
 )

@@ -41,6 +41,14 @@ class RefusalError(LostError):
     final = True
 
 
+class LeftError(RefusalError):
+    """The site has left the run, and is not to be waited for again."""
+
+
+class NotFiniteError(RefusalError):
+    """What was sent is NaN or infinite, or makes the receiver's own numbers so."""
+
+
 class Packet(NamedTuple):
     message: Message
     tensors: Weights
@@ -60,6 +68,10 @@ def frames(message: Message, packed: bytes = b"", task: int = 0) -> Iterator[byt
     head = _PREFIX.pack(_MARK, PROTOCOL, task, len(fields), len(packed)) + fields
     for part in [head + packed] if len(head) + len(packed) <= FRAME_BYTES else [head, packed]:
         yield from (part[at : at + FRAME_BYTES] for at in range(0, len(part), FRAME_BYTES))
+
+
+def size_on_the_wire(message: Message, packed: bytes) -> int:
+    return _PREFIX.size + len(message.model_dump_json().encode()) + len(packed)
 
 
 class Decoder:
@@ -138,7 +150,7 @@ def checked(tensors: Weights, like: Mapping[str, Tensor]) -> Weights:
             raise _malformed("{!r} is {}, and should be {}".format(name, *forms))
         # A mask or a running minimum may be infinite, and then so is the example.
         if not is_finite(found) and (is_finite(wanted) or found.isnan().any()):
-            raise RefusalError(
+            raise NotFiniteError(
                 f"sent NaN or infinite values in {name!r}. If training diverged, lower train.lr"
             )
     return {name: tensors[name].to(wanted.device) for name, wanted in like.items()}

@@ -1,0 +1,125 @@
+"""This module has `serve`, which trains an experiment, its folds or its sweep at real sites."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from cutlayer.analysis.comparison.at_sites import at_a_coordinator
+from cutlayer.api.options import Location, Options, resumable_folder
+from cutlayer.api.progress import show_progress
+from cutlayer.api.result import Result, draw_in_place
+from cutlayer.api.running import ExperimentSource, source_of
+from cutlayer.config import Experiment, Grid, load_grid
+from cutlayer.config.grid import flatten
+from cutlayer.errors import InputError, RunError, require_extra
+from cutlayer.search.cross_validation import cross_validated, wants_folds
+from cutlayer.search.sweep import CellWork, SweepFolder, SweepObserver, train_sweep
+from cutlayer.search.sweep.comparison import baseline_of
+from cutlayer.search.tuning import Tuner
+from cutlayer.tasks import TASKS, metrics_by_name
+from cutlayer.tasks.custom import Custom, OwnLoss
+from cutlayer.training import Analysis, Inputs, Observer, RunFolder
+from cutlayer.training.analysis import RunSummary
+
+if TYPE_CHECKING:
+    from cutlayer.sites.coordinator import Coordinator
+
+
+def serve(
+    experiment: ExperimentSource = None,
+    *,
+    keys: Location,
+    listen: str = "127.0.0.1:7447",
+    model: nn.Module | None = None,
+    loss: OwnLoss | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    out: Location | None = None,
+    resume: bool = False,
+    report: bool = True,
+    progress: bool = True,
+) -> Result:
+    """Train with the sites that the coordinator's `keys` list. The rest is as in `run`."""
+    require_sites()
+    from cutlayer.sites.coordinator import coordinating, require_feasible
+    from cutlayer.sites.credentials import Credentials
+    from cutlayer.sites.settings import UNUSED_AT_SITES, sites_faults
+    from cutlayer.sites.transport import Address
+
+    Options(out=out, resume=resume)  # refuses `resume` without `out`
+    source, inputs, address = (
+        source_of(experiment),
+        Inputs(model=model, loss=loss),
+        Address.of(listen),
+    )
+    changes = dict(flatten(overrides or {})) | UNUSED_AT_SITES | inputs.settings
+    grid = load_grid(source, changes, sites_faults)
+    credentials = Credentials.of_coordinator(Path(keys).expanduser())
+    for cell in grid.cells:
+        require_feasible(cell.experiment, credentials)
+    first = grid.cells[0].experiment
+    is_series = len(grid.cells) > 1 or wants_folds(first)
+    with resumable_folder(out, source) as folder:
+        with (
+            show_progress(progress) as observer,
+            coordinating(
+                credentials, address, folder, first.sites.deadline, is_series, observer
+            ) as coordinator,
+        ):
+            _train(_AtSites((), coordinator=coordinator), grid, inputs, folder, resume, observer)
+        if report:
+            draw_in_place(folder)
+    return Result(folder)
+
+
+def require_sites() -> None:
+    require_extra("sites", "grpc", "cryptography", "Crypto")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _AtSites(CellWork):
+    coordinator: "Coordinator"
+
+    def train(
+        self, experiment: Experiment, inputs: Inputs, folder: RunFolder, observer: Observer
+    ) -> RunSummary:
+        analyses = () if experiment.data.fold else at_a_coordinator(experiment.data)
+        return self.coordinator.train(experiment, inputs, folder, observer, analyses)
+
+
+def _train(
+    work: _AtSites, grid: Grid, inputs: Inputs, folder: Path, resume: bool, observer: SweepObserver
+) -> None:
+    def train(experiment: Experiment, path: Path) -> RunSummary:
+        return work.train(experiment, inputs, RunFolder(path), observer)
+
+    if len(grid.cells) > 1:
+        train_sweep(
+            grid, inputs, SweepFolder(folder), resume, observer, work, 1, check=_check_sweep
+        )
+    else:
+        RunFolder(folder).require_usable(resume)
+        cross_validated(grid.cells[0].experiment, folder, train, observer)
+
+
+def _check_sweep(
+    grid: Grid, inputs: Inputs, folder: SweepFolder, analyses: Sequence[Analysis]
+) -> tuple[int, Callable[[Sequence[RunSummary]], Tuner]]:
+    """Check what needs no site. The task, and so the tuner, is known only after training."""
+    baseline_of(grid)
+
+    def tuner(summaries: Sequence[RunSummary]) -> Tuner:
+        done = [own for own in summaries if own["status"] == "complete"]
+        if not done:
+            raise RunError(f"Every run of the sweep failed. The first: {summaries[0]['error']}")
+        if grid.tuning and not any(own["validation_rows"] for own in done):
+            raise InputError(
+                "tune: no site has enough validation rows to tune on. Raise data.validation."
+            )
+        kinds = {task.name: task for task in TASKS}
+        tasks = [kinds.get(own["task"], Custom)("", own["classes"]) for own in done]
+        return Tuner.of(grid, tasks, False, among=metrics_by_name().keys() - {"auc"})
+
+    return 1, tuner
