@@ -87,8 +87,9 @@ def main() -> None:
     parser.add_argument("--heart", type=Path, default=_EXAMPLES / "tables" / "heart_disease")
     parser.add_argument("--out", type=Path, default=Path("runs/advice"))
     options = parser.parse_args()
-    files = {"hospitals": {"data.source": str(options.heart.absolute() / "processed.*.data")}}
-    found = [judge(n, _PLAIN | files.get(n, {}), options.out / n) for n in options.cases]
+    heart = str(options.heart.absolute() / "processed.*.data")
+    changes = {"hospitals": {"data.source": heart, "model.hidden": [64]}}
+    found = [judge(n, _PLAIN | changes.get(n, {}), options.out / n) for n in options.cases]
     print(as_markdown([[title, *(case[title] for case in found)] for title in found[0]]))
 
 

@@ -35,7 +35,7 @@ def test_the_decay_is_stored_and_an_older_run_resumes_without_it(monkeypatch):
     Path("rows.csv").write_text("\n".join(["a,b,y", *lines]))
     settings = {"data.source": "rows.csv", "data.holdout": 0, "train.rounds": 2}
     new = cutlayer.run(settings, **QUIET)
-    assert read_toml(new.folder / "experiment.toml")["train"]["weight_decay"] == 0.075
+    assert read_toml(new.folder / "experiment.toml")["train"]["weight_decay"] == 0.09
     with monkeypatch.context() as patch:
         patch.setattr(trainer, "small_table_defaults", lambda *_: {})
         cutlayer.run(settings | {"train.rounds": 1}, out="old", **QUIET)

@@ -16,7 +16,7 @@ def small_table_defaults(experiment: Experiment, rows: int) -> dict[str, float]:
 
     >>> from cutlayer.config import validate
     >>> small_table_defaults(validate({"data.source": "rows.csv"}), 225)
-    {'train.weight_decay': 0.05}
+    {'train.weight_decay': 0.06}
     """
     given = experiment.model.model_fields_set | experiment.train.model_fields_set
     if given & {"hidden", "weight_decay"} or not suits_decay(experiment, rows):
@@ -30,5 +30,5 @@ def suits_decay(experiment: Experiment, rows: int) -> bool:
 
 
 def decay_for(rows: int) -> float:
-    """Follow the noise in a mean gradient. A third more can shrink a weak signal's model to 0."""
-    return round(0.75 / math.sqrt(rows), 3)
+    """Follow the noise in a mean gradient. Any more can shrink a weak signal's model to 0."""
+    return round(0.9 / math.sqrt(rows), 3)

@@ -32,7 +32,8 @@ class StabilityAnalysis(Analysis):
 
     def adapted(self, experiment: Experiment, inputs: Inputs) -> tuple[Experiment, list[str]]:
         data = experiment.data
-        if data.holdout or (data.holdout is None and not inputs.source(data).test):
+        holds_out = data.holdout is None and not (data.folds or inputs.source(data).test)
+        if data.holdout or data.fold or holds_out:
             return experiment, []
         if data.validation + _HOLDOUT >= 1:
             raise InputError("data.validation leaves no rows to hold out for the twins. Lower it.")
