@@ -170,6 +170,21 @@ def test_a_site_opens_no_path_of_the_coordinators_and_holds_to_its_conditions():
 
 
 @pytest.mark.parametrize(
+    ("condition", "needed"),
+    [
+        ({"link.update_noise": 0.5}, {"link.update_clip": 1.0}),
+        ({"train.schedule": "step"}, {"train.step_every": 3}),
+    ],
+)
+def test_a_condition_needs_none_of_the_settings_that_go_with_it(condition, needed):
+    own = SiteSettings(condition, "<python>", None)
+    taken = own.experiment(Welcome(settings=condition | needed, model_hash=None))
+    assert condition.items() <= taken.flat().items()
+    with pytest.raises(cutlayer.InputError, match="takes part only if"):
+        own.experiment(Welcome(settings=needed, model_hash=None))
+
+
+@pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"method.name": "creff"}, "only in simulation"),

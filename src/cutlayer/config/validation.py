@@ -24,8 +24,13 @@ class Fault(NamedTuple):
 Check = Callable[[Experiment], Iterable[Fault]]
 
 
-def validate(flat: Mapping[str, Any], check: Check = lambda _: ()) -> Experiment:
-    """Build an experiment from dotted keys. `check` adds faults that only higher layers know."""
+def validate(
+    flat: Mapping[str, Any], check: Check = lambda _: (), is_whole: bool = True
+) -> Experiment:
+    """Build an experiment from dotted keys. `check` adds faults that only higher layers know.
+
+    Unless it `is_whole`, a setting may need others that are not there, as a site's conditions do.
+    """
     flat = _with_implied(_with_options_gathered(flat))
     faults = [_unknown_key(key) for key in flat if key not in KEYS]
     known = {key: value for key, value in flat.items() if key in KEYS}
@@ -39,7 +44,7 @@ def validate(flat: Mapping[str, Any], check: Check = lambda _: ()) -> Experiment
         # What is left is still worth checking, so that the user can fix everything at once.
         sound = {key: value for key, value in known.items() if key not in invalid}
         experiment = Experiment.model_validate(nested({"data.source": IN_MEMORY} | sound))
-    for fault in (*_conflicts(experiment), *check(experiment)):
+    for fault in (*(_conflicts(experiment) if is_whole else ()), *check(experiment)):
         if invalid.keys().isdisjoint(fault.keys):
             faults.append(fault.message)
     if faults:

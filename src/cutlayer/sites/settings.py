@@ -148,7 +148,8 @@ class SiteSettings:
         self, given: Mapping[str, Any], source: str, model: str | None, loss: str | None = None
     ) -> None:
         self.conditions = dict(given)
-        validate(self.conditions | {"data.source": source}, lambda e: device_faults(e.train.device))
+        given_here = self.conditions | {"data.source": source}
+        validate(given_here, lambda e: device_faults(e.train.device), is_whole=False)
         local = (*_MACHINE_KEYS, *_FILE_FORMAT_KEYS)
         self._own = {key: self.conditions.pop(key) for key in local if key in given}
         self._own |= {"data.source": source, "data.partition": "files", "train.engine": "eager"}
