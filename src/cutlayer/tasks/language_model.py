@@ -52,3 +52,14 @@ class LanguageModel(Task):
 
     def columns(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
         return {"tokens": (targets >= 0).sum(dim=1)}
+
+    def to_statistics(self, scores: Scores) -> dict[str, Tensor]:
+        """Send the mean of the texts' summed losses, from which the mean over tokens follows."""
+        summed = scores.losses * scores.columns["tokens"]
+        return super().to_statistics(replace(scores, losses=summed))
+
+    def from_statistics(self, statistics: Mapping[str, Tensor], rows: int) -> Scores:
+        scores = super().from_statistics(statistics, rows)
+        if scores.columns["tokens"].min() < 1:
+            raise ValueError("texts have no token")
+        return replace(scores, losses=scores.losses / scores.columns["tokens"])

@@ -8,6 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from cutlayer.analysis.comparison.arms import (
+    MOST_SITES_BY_DEFAULT,
+    Arms,
+    basis_of,
+    predicted_by,
+    results_of,
+)
 from cutlayer.analysis.comparison.bootstrap import Bootstrapped
 from cutlayer.analysis.comparison.measures import MEASURES, Predicted, calibration
 from cutlayer.config import DataSettings, Experiment
@@ -25,11 +32,6 @@ from cutlayer.training.dp_sgd.calibration import overlaps
 from cutlayer.training.dp_sgd.guarantee import composition, guarantee_of
 from cutlayer.training.evaluation import Evaluation
 from cutlayer.training.fair_setting import Fair, arm_of, trained_fairly
-
-_MOST_SITES_BY_DEFAULT = 20
-
-# Each is `Predicted`, or `Bootstrapped` if the task has no closed form for its interval.
-Arms = dict[str, Any]  # by "alone", "together", "pooled" and "left_out"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Comparison(Analysis):
         last_round = run.progress.rounds if run.progress.stopped_short_of else None
         others = _OtherRuns(run.trainer.method, experiment, job, run.observer, last_round)
         sites = dict(others.by_site(run.trainer.evaluation(run.progress)))
-        results = _results(job.federation, sites)
+        results = results_of(job.federation, sites)
         for site in results["sites"]:
             for arm, setting in others.settings[site["name"]].items():
                 site[arm]["setting"] = setting
@@ -95,7 +97,7 @@ def _is_asked_for(data: DataSettings) -> bool:
 
 def _suits_by_default(data: DataSettings, job: Job) -> bool:
     real_sites = bool(job.federation.tables) and data.partition in ("files", "column")
-    few = len(job.federation.clients) <= _MOST_SITES_BY_DEFAULT
+    few = len(job.federation.clients) <= MOST_SITES_BY_DEFAULT
     return data.compare is None and real_sites and few and not _obstacle(job)
 
 
@@ -104,16 +106,9 @@ def _obstacle(job: Job) -> str | None:
         return "at least two clients"
     if job.task.targets == "tokens":
         return "classes or numbers to predict"
-    if _basis(job.federation) == "test set" and job.federation.test is None:
+    if basis_of(job.federation) == "test set" and job.federation.test is None:
         return "rows to score: set data.holdout or data.test"
     return None
-
-
-def _basis(federation: Federation) -> str:
-    clients = federation.clients.values()
-    if any(len(client.holdout) for client in clients):
-        return "held-out rows"
-    return "own test rows" if any(len(client.test) for client in clients) else "test set"
 
 
 @dataclass
@@ -131,7 +126,7 @@ class _OtherRuns:
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by site, then by arm
 
     def by_site(self, together: Evaluation) -> Iterator[tuple[str, Arms]]:
-        clients, basis = self.job.federation.clients, _basis(self.job.federation)
+        clients, basis = self.job.federation.clients, basis_of(self.job.federation)
         pooled = self._train("on the pooled rows", list(clients), "central")
         for name, client in clients.items():
             alone = self._train(f"at {name!r} alone", [name], "central")
@@ -140,14 +135,14 @@ class _OtherRuns:
             runs["pooled"] = pooled and pooled.evaluation
             rows = {"held-out rows": client.holdout, "own test rows": client.test}.get(basis)
             in_test = basis != "held-out rows"
-            arms = {arm: _predicted(run, name, rows, in_test) for arm, run in runs.items() if run}
+            arms = {arm: predicted_by(run, name, rows, in_test) for arm, run in runs.items() if run}
             if self.experiment.data.leave_one_site_out:
                 others = [other for other in clients if other != name]
                 if run := self._train(f"without {name!r}", others, self.experiment.method.name):
                     # An exact score of training rows would be outside the ε.
                     own = [] if self.experiment.privacy.uses_dp_sgd else [client.train]
                     every_row = np.concatenate([*own, client.validation, client.holdout])
-                    arms["left_out"] = _predicted(run.evaluation, name, every_row, False)
+                    arms["left_out"] = predicted_by(run.evaluation, name, every_row, False)
                     trained["left_out"] = run
             self.settings[name] = {arm: fair.setting for arm, fair in trained.items() if fair}
             yield name, arms
@@ -176,62 +171,3 @@ class _OtherRuns:
             earlier["clients"] += privacy["clients"]
         else:
             self.spent.append(privacy | {"alone": is_alone})
-
-
-def _predicted(
-    run: Evaluation, site: str, indices: Indices | None, in_test: bool
-) -> Predicted | Bootstrapped:
-    """Predict a site's rows with its own model, or else the whole test set with the global one."""
-    job, federation, weights = run.job, run.job.federation, run.model_of(site)
-    rows = federation.test if in_test else federation.rows
-    assert rows is not None
-    if indices is None:
-        weights, indices = run.progress.output, np.arange(len(rows))
-    if not (measure := default_metric([job.task], True, MEASURES)):
-        return Bootstrapped(job.task, [job.score(weights, rows, indices)])
-    if not len(indices):
-        return Predicted(measure, np.zeros(0), np.zeros(0))
-    batches = list(job.outputs(first_twin(weights), rows, indices))
-    outputs = (
-        torch.cat([out.reshape(count, -1) for out, _, count in batches]).double().cpu().numpy()
-    )
-    truth = torch.cat([batch.targets for batch in batches]).numpy(force=True)
-    if isinstance(job.task, Classification):
-        labels = truth.argmax(axis=1) if truth.ndim > 1 else truth
-        return Predicted(measure, labels, job.task.predict(outputs)[1])
-    if federation.encoding and (target := federation.encoding.target):  # in the label's own units
-        truth = federation.tables[in_test].y[indices, None].astype(float)
-        outputs = outputs * target.scale + target.mean
-    return Predicted(measure, truth, outputs)
-
-
-def _results(federation: Federation, sites: dict[str, Arms]) -> dict[str, Any]:
-    first, basis = next(iter(sites.values())), _basis(federation)
-    by_site = basis != "test set"
-    overall = {
-        arm: first[arm].joined([own[arm] for own in sites.values()])
-        if by_site or arm == "left_out"
-        else first[arm]
-        for arm in first
-        if all(arm in own for own in sites.values()) and (by_site or arm != "alone")
-    }
-    sizes = federation.sizes
-    return {
-        "measure": first["together"].measure,
-        "basis": basis,
-        "sites": [
-            {"name": name, "train_rows": sizes[name]} | _scored(arms)
-            for name, arms in sites.items()
-        ],
-        "overall": {"train_rows": sum(sizes.values())} | _scored(overall),
-        "calibration": {
-            arm: calibration(predicted)
-            for arm, predicted in overall.items()
-            if isinstance(predicted, Predicted)
-        },
-    }
-
-
-def _scored(arms: Arms) -> dict[str, Any]:
-    scored = {arm: predicted.scores() for arm, predicted in arms.items()}
-    return scored | ({"gain": arms["together"].gain_over(arms["alone"])} if "alone" in arms else {})

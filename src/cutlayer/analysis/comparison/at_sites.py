@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self, cast
 
 from cutlayer.analysis.clinical import Clinical
-from cutlayer.analysis.comparison import _predicted, _results
+from cutlayer.analysis.comparison.arms import MOST_SITES_BY_DEFAULT, predicted_by, results_of
 from cutlayer.analysis.comparison.bootstrap import Bootstrapped
 from cutlayer.config import DataSettings, Experiment
 from cutlayer.engines import Job
@@ -14,7 +14,6 @@ from cutlayer.tasks import Scores
 from cutlayer.training import Analysis, Findings, TrainedRun
 from cutlayer.training.fair_setting import Fair
 
-_MOST_SITES_BY_DEFAULT = 20
 _TRAININGS = 8  # at most, by which a site chooses its setting and then trains
 _NOT_POOLED = "At real sites nobody holds all the rows, so the comparison has no pooled arm."
 _NOT_LEFT_OUT = (
@@ -44,7 +43,7 @@ def at_a_site(alone: Callable[[], Fair]) -> list[Analysis]:
 
 def _is_wanted(asked: bool | None, job: Job) -> bool:
     federation = job.federation
-    by_default = bool(federation.encoding) and len(federation.clients) <= _MOST_SITES_BY_DEFAULT
+    by_default = bool(federation.encoding) and len(federation.clients) <= MOST_SITES_BY_DEFAULT
     has_rows = any(len(own.holdout) for own in federation.clients.values())
     return (by_default if asked is None else asked) and has_rows and job.task.targets != "tokens"
 
@@ -63,8 +62,8 @@ class _AtSite(Analysis):
         except (InputError, RunError) as error:
             return Findings({}, [f"There is no score for training alone. {error}"])
         ((name, client),), runs = job.federation.clients.items(), (alone.evaluation, together)
-        scored = (_predicted(own, name, client.holdout, False) for own in runs)
-        results = _results(
+        scored = (predicted_by(own, name, client.holdout, False) for own in runs)
+        results = results_of(
             job.federation, {name: dict(zip(("alone", "together"), scored, strict=True))}
         )
         results["sites"][0]["alone"]["setting"] = alone.setting
@@ -108,7 +107,7 @@ class _AtCoordinator(Analysis):
             }
             for name in both
         }
-        results = _results(
+        results = results_of(
             replace(job.federation, clients={n: job.federation.clients[n] for n in both}), arms
         )
         results["sites"] = [own for own in results["sites"] if sites.shows_scores(own["name"])]
