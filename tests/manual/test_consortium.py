@@ -66,7 +66,12 @@ def test_from_the_first_meeting_to_the_second_year(real_data):
         own = cutlayer.Result(f"{site}-2").summary
         assert own["privacy"]["all_runs"]["runs"] == 2
         assert [entry["name"] for entry in own["consortium"]["sites"]] == [site]
-        assert site in Path(f"{site}-1/report.html").read_text()
+        assert (
+            own["clinical"]["threshold"]["probability"]
+            == second["clinical"]["threshold"]["probability"]
+        )
+        assert "Training protects" in Path(f"{site}-1/report.html").read_text()
+    assert "This run spent ε = 3" in Path("east-2/report.html").read_text()
 
     with Path("risks.csv").open() as file:
         exported = [float(row["probability_1"]) for row in csv.DictReader(file)]

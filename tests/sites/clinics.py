@@ -48,3 +48,10 @@ def recording():
 def all_that_the_coordinator_has():
     files = [Path("received.bin"), *filter(Path.is_file, Path("run").rglob("*"))]
     return b"".join(file.read_bytes() for file in files).lower()
+
+
+def quickly():
+    """For the coordinator's process: a site that was refused is not waited for."""
+    from cutlayer.sites.coordinator import connections
+
+    connections._SECONDS_TO_COME_BACK = 0

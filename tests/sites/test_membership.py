@@ -9,17 +9,11 @@ import pytest
 import cutlayer
 from cutlayer.privacy.accounting import Steps, epsilon_of
 from tests.helpers import assert_same
-from tests.sites.clinics import NAMES, PRIVATE, SCHEMA, clinics
+from tests.sites.clinics import NAMES, PRIVATE, SCHEMA, clinics, quickly
 from tests.sites.fixtures import SECURE, before_sending, signal_itself
 from tests.sites.parties import sent_by
 
 FOUR = (*NAMES, "di")
-
-
-def quickly():
-    from cutlayer.sites.coordinator import connections
-
-    connections._SECONDS_TO_COME_BACK = 0
 
 
 def only_at_di(change):

@@ -70,6 +70,7 @@ def test_with_no_policy_file_no_name_and_no_rare_diagnosis_leaves(settings):
         ("max_epsilon = 8", {}, "this run has no ε"),
         ("max_epsilon = 8", PRIVATE | {"method.name": "ssl"}, "no ε holds against the coordinator"),
         ("max_epsilon = 8", PRIVATE | {"data.folds": 3}, "every row's score"),
+        ("max_epsilon = 8", PRIVATE | {"data.holdout": 0.7}, "most rows would be held out"),
         ("max_epsilon = 1", PRIVATE, "would bring it to ε = 2 at δ = 1e-05"),
         ("max_epsilon = 2.1", PRIVATE | {"privacy.delta": 0.01}, "at δ = 1e-05"),
         ("max_epsilon = 2.1\ndelta = 1e-9", PRIVATE, "at δ = 1e-09"),
@@ -117,12 +118,41 @@ def test_a_withheld_column_is_not_summarised_whatever_the_coordinator_calls_it(t
     assert "withholds nhs_number, which this table does not have" in site.log
 
 
-def test_a_first_row_is_not_sent_as_a_header():
-    with clinics({"data.header": True, "data.label": None}, ["ana"], lambda _, t: t[1:]) as parties:
+def words_alone(name, table):
+    return [[row[0], row[1], *row[-3:]] for row in with_secrets(name, table)]
+
+
+@pytest.mark.parametrize(
+    ("asked", "table"),
+    [
+        ({"data.header": True}, with_secrets),
+        ({"data.separator": ";"}, with_secrets),
+        ({}, words_alone),
+        ({"data.label": "well"}, words_alone),
+    ],
+)
+def test_a_first_row_is_not_sent_as_a_header(asked, table):
+    with clinics({"data.label": None} | asked, ["ana"], lambda *own: table(*own)[1:]) as parties:
         coordinator, site = parties.serve(prepare=recording), parties.join("ana")
         assert site.status() == 2
-        coordinator.says("first row looks like data")
-    assert "zürich".encode() not in all_that_the_coordinator_has()
+        coordinator.says("has left")
+    assert b"quenby" not in all_that_the_coordinator_has()
+
+
+def test_the_header_of_a_table_of_words_is_sent():
+    with clinics({"data.label": None}, ["ana"], words_alone) as parties:
+        assert parties.train().summary["classes"] == ["ill", "well"]
+
+
+def test_a_dry_run_shows_every_run_of_a_series():
+    with clinics({"data.folds": 3}, ["ana"]) as parties:
+        with Path("experiment.toml").open("a") as file:
+            file.write('[sweep]\n"method.name" = ["fedavg", "sfl-v1"]\n')
+        parties.serve()
+        dry = parties.join("ana", "--dry-run", *policy("activations = false"))
+        assert dry.status() == 2
+    assert "With method.name = sfl-v1: At every step, each row's activations" in dry.log
+    assert "With data.fold = 1: Whenever the model is scored" in dry.log
 
 
 def test_the_budget_is_over_all_the_runs_in_the_ledger():
@@ -174,7 +204,7 @@ def test_a_dry_run_shows_what_is_then_sent_and_sends_none_of_it():
         coordinator, dry = parties.serve(prepare=recording), parties.join("ana", "--dry-run")
         dry.succeeds()
         strict = parties.join("ana", "--dry-run", *policy("activations = false"))
-        assert strict.status() == 2 and "would refuse" in strict.log
+        assert strict.status() == 2 and "that it refuses" in strict.log
         assert not Path("at").exists()
         assert not any(word in Path("received.bin").read_bytes() for word in (b"smoker", b"offer"))
         given = {"keys": "keys/ana", "data": "rows/ana.csv", "progress": False}

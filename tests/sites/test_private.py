@@ -183,10 +183,10 @@ def test_a_site_whose_steps_are_spent_trains_on_no_rows():
 
 def changing_the_terms(**changes):
     def prepare():
-        from cutlayer.sites.coordinator import rounds
+        from cutlayer.sites.coordinator import membership
 
-        honest = rounds.PrivateTerms
-        rounds.PrivateTerms = lambda **terms: honest(**terms | changes)
+        honest = membership.PrivateTerms
+        membership.PrivateTerms = lambda **terms: honest(**terms | changes)
 
     return prepare
 

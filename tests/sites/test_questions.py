@@ -1,14 +1,16 @@
 """Real sites answer what a simulation does: comparisons, folds, sweeps, and a second run."""
 
 import json
+import os
+import signal
 from pathlib import Path
 
 import pytest
 
 import cutlayer
 from tests.helpers import assert_same
-from tests.sites.clinics import NAMES, clinics
-from tests.sites.fixtures import SECURE
+from tests.sites.clinics import NAMES, clinics, quickly
+from tests.sites.fixtures import SECURE, before_sending
 from tests.sites.parties import Consortium, sent_by
 
 
@@ -56,6 +58,33 @@ def test_tuning_and_a_sweep_use_one_set_of_connections(settings):
         assert Path("run/sites.log").read_text().count("has connected") == 3
     assert len(cutlayer.Result("at/bo").summary["runs"]) == 4
     assert len(cutlayer.Result("at/bo").table()) == 5
+
+
+def test_a_secure_sweep_sums_nothing_without_a_site_that_has_left():
+    with clinics(SECURE, [*NAMES, "di"]) as parties:
+        with_tables('[sweep]\n"train.lr" = [0.1, 0.2]\n')
+        coordinator = parties.serve(prepare=quickly)
+        parties.join("di", "--set", "train.lr=0.1")
+        for party in *map(parties.join, NAMES), coordinator:
+            party.succeeds()
+    first, second = cutlayer.Result("run").summary["cells"]
+    assert first["status"] == "complete" and "would give away" in second["error"]
+    assert [path.parent.name for path in Path("run").rglob("sums.jsonl")] == ["lr-0.1"]
+
+
+def test_a_site_that_was_away_at_a_sweeps_end_gets_the_model_later():
+    def dying(message, tensors, number):
+        if message.kind == "scores" and Path("at/bo/runs/lr-0.2").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with clinics() as parties:
+        with_tables('[sweep]\n"train.lr" = [0.1, 0.2]\n')
+        parties.join("bo", prepare=before_sending(dying))
+        for party in parties.serve(), parties.join("ana"), parties.join("cy"):
+            party.succeeds()
+        for party in parties.serve("--resume"), parties.join("bo"):
+            party.succeeds()
+    assert_same(*(cutlayer.Result(f"{at}/lr-0.2").state_dict() for at in ("run", "at/bo/runs")))
 
 
 def test_cross_validation():

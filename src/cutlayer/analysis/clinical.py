@@ -1,11 +1,14 @@
 """This analysis adds intervals, curves, a threshold and the columns' importance to every run."""
 
+from dataclasses import dataclass
+from typing import Any
+
 from cutlayer.config import Experiment
 from cutlayer.errors import InputError
 from cutlayer.tasks.clinical import has_log_odds
 from cutlayer.training import Analysis, Findings, TrainedRun, Trainer
 from cutlayer.training.analysis import RunSummary
-from cutlayer.training.clinical import clinical_findings
+from cutlayer.training.clinical import clinical_findings, findings_at
 
 
 class Clinical(Analysis):
@@ -35,3 +38,14 @@ class Clinical(Analysis):
     def analyse(self, run: TrainedRun) -> Findings:
         sensitivity = run.trainer.experiment.report.sensitivity
         return clinical_findings(run.trainer.evaluation(run.progress), sensitivity)
+
+
+@dataclass(frozen=True)
+class ClinicalAtThreshold(Analysis):
+    """A real site takes the threshold that the coordinator chose for them all."""
+
+    name = Clinical.name
+    threshold: dict[str, Any] | None
+
+    def analyse(self, run: TrainedRun) -> Findings:
+        return findings_at(run.trainer.evaluation(run.progress), self.threshold)

@@ -70,8 +70,8 @@ class Result:
             return {"Results": advice_table(self.summary)}
         if self.summary["kind"] == "evaluation":
             return evaluation_tables(self.summary)
-        if "runs" in self.summary and not self._files.model.exists():  # a site's, after a sweep
-            return {"Results": _by_run(self.cells)}
+        if self.summary["kind"] == "site" and "runs" in self.summary:  # a sweep's, or folds
+            return {"Results": _by_run(self.folder, self.cells)}
         return tables(group(read_records(self.folder)), read_sweep(self.folder))
 
     def state_dict(self, client: str | None = None) -> dict[str, Tensor]:
@@ -99,8 +99,11 @@ class Result:
         return trained_module(self, experiment, weights)
 
 
-def _by_run(runs: list[Result]) -> list[list[str]]:
-    rows = [{"Run": run.folder.name} | dict(zip(*run.table(), strict=True)) for run in runs]
+def _by_run(folder: Path, runs: list[Result]) -> list[list[str]]:
+    rows = [
+        {"Run": run.folder.relative_to(folder).as_posix()} | dict(zip(*run.table(), strict=True))
+        for run in runs
+    ]
     titles = list(dict.fromkeys(["Run", *(title for row in rows for title in row)]))
     return [titles, *([row.get(title, "") for title in titles] for row in rows)]
 

@@ -60,12 +60,12 @@ def serve(
     for cell in grid.cells:
         require_feasible(cell.experiment, credentials)
     first = grid.cells[0].experiment
-    is_series = len(grid.cells) > 1 or wants_folds(first)
+    varies = {**grid.axes, **grid.tuning} if len(grid.cells) > 1 or wants_folds(first) else None
     with resumable_folder(out, source) as folder:
         with (
             show_progress(progress) as observer,
             coordinating(
-                credentials, address, folder, first.sites.deadline, is_series, observer
+                credentials, address, folder, first.sites.deadline, varies, observer
             ) as coordinator,
         ):
             _train(_AtSites((), coordinator=coordinator), grid, inputs, folder, resume, observer)
@@ -96,6 +96,9 @@ def _train(
         return work.train(experiment, inputs, RunFolder(path), observer)
 
     if len(grid.cells) > 1:
+        for cell in grid.cells if resume else ():  # a sweep itself would skip these
+            if work.coordinator.has_not_delivered(run := SweepFolder(folder).run(cell)):
+                train(cell.experiment, run.path)
         train_sweep(
             grid, inputs, SweepFolder(folder), resume, observer, work, 1, check=_check_sweep
         )

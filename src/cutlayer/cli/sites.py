@@ -65,6 +65,7 @@ def keys(
         return
     if accept:
         typer.echo(f"{folder} now holds the keys of {listed[0]}.")
+        typer.echo(f"The key of {listed[0]}: {fingerprint_in(folder / 'certificate.pem')}")
         typer.echo(f"The authority's key: {fingerprint_in(folder / 'authority.pem')}")
         return
     typer.echo(f"{folder / 'coordinator'} lists {', '.join(listed) or 'no site'}.")

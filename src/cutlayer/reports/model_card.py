@@ -88,16 +88,22 @@ def _data(experiment: Experiment, summary: _Json, description: _Json) -> Iterato
             [
                 own["name"],
                 own["kind"],
-                ", ".join(own.get("categories", ())),
+                _values(own, is_clamped=table["limit"] == 1),
                 ", ".join(own["missing"]),
             ]
             for own in table["columns"]
         ]
-        yield _table([["Column", "Kind", "Categories", "Its own markers of a missing cell"], *body])
+        yield _table([["Column", "Kind", "Values", "Its own markers of a missing cell"], *body])
     elif text := description.get("text"):
         yield f"Its input is a text, of which it reads the first {text['max_tokens']:,} tokens."
     else:
         yield f"Its input is an array of shape {tuple(description['graph']['shape'])} for each row."
+
+
+def _values(column: _Json, is_clamped: bool) -> str:
+    if column["kind"] == "number" and is_clamped:
+        return f"{column['mean'] - column['scale']:g} to {column['mean'] + column['scale']:g}"
+    return ", ".join(column.get("categories", ()))
 
 
 def _scores(summary: _Json, client: str | None) -> Iterator[str]:

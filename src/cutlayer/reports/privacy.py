@@ -73,7 +73,9 @@ def _setting(record: Record, key: str) -> Any:
 def _promise(record: Record) -> Iterator[str]:
     privacy = record.summary["privacy"]
     epsilon, delta, coordinator = (privacy[k] for k in ("epsilon", "delta", "epsilon_coordinator"))
-    if epsilon is None:
+    if epsilon is None and record.summary["kind"] == "site" and privacy.get("epsilon_alone"):
+        yield f"This run spent ε = {rounded_up(privacy['epsilon_alone'])}. {privacy['reason']}"
+    elif epsilon is None:
         yield f"This run gives no guarantee of differential privacy. {privacy['reason']}"
     else:
         # The best test between two equally likely cases is right at most this often.
@@ -108,14 +110,17 @@ def _promise(record: Record) -> Iterator[str]:
             f"{fewest} sites. That hides each one while the coordinator follows the protocol, and "
             f"at most {min(colluders, fewest - 2)} of the sites help it."
         )
-    if record.settings["data.source"] != AT_SITES:
+    if record.settings["data.source"] != AT_SITES and record.summary["kind"] != "site":
         yield "This was a simulation, so the table shows what real sites would send."
 
 
 def _released(privacy: Mapping[str, Any]) -> list[list[str]]:
     rows = [["What leaves each site", "Its protection", "Inside the guarantee?"]]
     for one in privacy["releases"]:
-        cover = "No" if privacy["epsilon"] is None else _COVERS[one["cover"]]
+        is_void = privacy["epsilon"] is None and not (
+            "all_runs" in privacy and privacy.get("epsilon_alone")
+        )
+        cover = "No" if is_void else _COVERS[one["cover"]]
         rows.append([one["what"].capitalize(), one["protection"].capitalize(), cover])
     return rows
 

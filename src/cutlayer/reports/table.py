@@ -96,6 +96,8 @@ def site_table(summary: Mapping[str, Any]) -> list[list[str]]:
         columns["ε"] = rounded_up(epsilon)
     elif privacy.get("epsilon") is not None:
         columns["ε of the model"] = rounded_up(privacy["epsilon"])
+    elif privacy.get("epsilon_alone") is not None:
+        columns["ε of this run"] = rounded_up(privacy["epsilon_alone"])
     if (runs := privacy.get("all_runs")) and runs["runs"] > 1:
         total = NOTHING if runs["epsilon"] is None else rounded_up(runs["epsilon"])
         columns[f"ε of all {runs['runs']} runs"] = total

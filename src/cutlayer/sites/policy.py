@@ -83,7 +83,7 @@ class Policy(Section):
         return rows if rows >= self.min_rows else 0
 
     def _broken(self, experiment: Experiment) -> Iterator[tuple[str, str]]:
-        privacy, method = experiment.privacy, experiment.method.name
+        data, privacy, method = experiment.data, experiment.privacy, experiment.method.name
         is_split = METHODS[method].placement.is_split
         if is_split and not self.activations:
             yield "activations = false", f"{method} sends them across a cut"
@@ -93,8 +93,10 @@ class Policy(Section):
                 yield rule, "this run has no ε. Set privacy.epsilon"
             elif is_split:
                 yield rule, f"under {method} no ε holds against the coordinator"
-            elif experiment.data.folds:
+            elif data.folds:
                 yield rule, "under data.folds every row's score would leave with no noise"
+            elif (0.2 if data.holdout is None else data.holdout) + data.validation > 0.5:
+                yield rule, "most rows would be held out, and their scores leave with no noise"
         least = {"min_sites": self.min_sites, "colluders": self.colluders}
         if not privacy.secure_aggregation:
             rules = {f"{key} = {value}": value for key, value in least.items()}

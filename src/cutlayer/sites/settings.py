@@ -2,7 +2,7 @@
 
 import hashlib
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -20,6 +20,7 @@ from cutlayer.models.pretrained import is_pretrained
 from cutlayer.models.pretrained.folders import model_folder
 from cutlayer.models.tensors import named_tensors
 from cutlayer.models.zoo import ZOO
+from cutlayer.sites.policy import PolicyError
 from cutlayer.sites.transport.messages import Series, Welcome
 from cutlayer.sites.transport.wire import RefusalError
 from cutlayer.tasks import loss_names
@@ -32,6 +33,7 @@ from cutlayer.user_code import file_in, hash_of
 UNUSED_AT_SITES: dict[str, Any] = {"data.source": AT_SITES} | dict.fromkeys(
     f"data.{key}" for key in ("test", "clients", "partition", "imbalance")
 )
+Varied = Mapping[str, Sequence[Any]]
 _CODE_KEYS = ("model.name", "train.loss")
 _SCHEMA, _HUB = "data.schema", "hf:"
 _MACHINE_KEYS = ("train.device", "train.threads")
@@ -59,6 +61,16 @@ def sites_faults(experiment: Experiment) -> Iterator[Fault]:
     yield from settings_faults(experiment)
     if METHODS[name].personal and experiment.train.output != "last":
         yield Fault((), f'train.output: at real sites, {name} has a whole model only at "last".')
+
+
+def series_of(folder: str, varies: Varied) -> Series:
+    """Describe a series, with only the names of the coordinator's files."""
+    shown = {
+        key: [Path(own).name if str(own).startswith("/") else own for own in values]
+        for key, values in varies.items()
+        if key not in _UNSHARED_KEYS
+    }
+    return Series(folder=folder or None, varies=shown)
 
 
 def welcome_for(experiment: Experiment, series: Series | None = None) -> Welcome:
@@ -212,11 +224,11 @@ class SiteSettings:
 
 def require_fit_for_sites(job: Job) -> None:
     if any(t.dtype == torch.complex128 for t in named_tensors(job.network.module).values()):
-        raise InputError(
+        raise PolicyError(
             'Complex weights travel between real sites only at train.dtype = "float32".'
         )
     if job.partition.sends_input:
-        raise InputError(
+        raise PolicyError(
             f"model.cut: with the cut after {job.partition.cut!r}, rows would reach the "
             "coordinator without passing through any layer. Cut later."
         )

@@ -17,15 +17,21 @@ _ENOUGH_POSITIVES = 30
 
 def clinical_findings(evaluation: Evaluation, sensitivity: float | None) -> Findings:
     """Read the test rows, and the validation rows for a threshold. No training row is read."""
-    job, test, threshold = evaluation.job, evaluation.on_test_rows(), None
-    notes = imbalance_warnings(job.task, test)
+    job, threshold, notes = evaluation.job, None, list[str]()
     if sensitivity and has_log_odds(job.task):
         binned = job.federation.settings.source == AT_SITES
         threshold = chosen_threshold(evaluation.on_rows("validation"), sensitivity, binned)
         notes += _threshold_notes(job.task, threshold)
+    findings = findings_at(evaluation, threshold)
+    return Findings(findings.summary, [*findings.notes, *notes])
+
+
+def findings_at(evaluation: Evaluation, threshold: Mapping[str, Any] | None) -> Findings:
+    """Read the test rows alone, at a threshold that has been chosen already."""
+    task, test = evaluation.job.task, evaluation.on_test_rows()
     importance = column_importance(evaluation)
-    summary = {**clinical_scores(job.task, test, threshold), **importance.summary}
-    return Findings(summary, [*notes, *importance.notes])
+    summary = {**clinical_scores(task, test, threshold), **importance.summary}
+    return Findings(summary, [*imbalance_warnings(task, test), *importance.notes])
 
 
 def _threshold_notes(task: Task, threshold: Mapping[str, Any] | None) -> Iterator[str]:

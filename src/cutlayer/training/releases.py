@@ -89,4 +89,5 @@ def _beside_training(trainer: Trainer) -> Iterator[Release]:
             yield Release("a hash of the rows", "none", Cover.EXPOSED)
         yield Release("the training loss", of_labels, Cover.EXPOSED)
     if any(len(own.holdout) or len(own.validation) for own in federation.clients.values()):
-        yield Release("the scores on held-out rows", summed, Cover.HELD_OUT)
+        rows = "held-out and validation" if experiment.data.validation else "held-out"
+        yield Release(f"the scores on {rows} rows", summed, Cover.HELD_OUT)

@@ -299,11 +299,11 @@ def summarise(trainer: Trainer, folder: RunFolder, notes: Sequence[str]) -> RunS
 
 def title_of(trainer: Trainer) -> str:
     federation, partition = trainer.job.federation, trainer.job.partition
-    model = str(trainer.experiment.model.name)
+    model, clients = str(trainer.experiment.model.name), len(federation.clients)
     if partition.cut:
         model += f", cut after {' and '.join(cut or 'the model' for cut in partition.cuts)}"
     return (
         f"{sum(federation.sizes.values()):,} training rows of "
         f"{'×'.join(map(str, federation.rows.shape))}, {trainer.job.task}, "
-        f"{len(federation.clients):,} clients; {model}; {trainer.engine.name} engine"
+        f"{clients:,} client{'s' * (clients > 1)}; {model}; {trainer.engine.name} engine"
     )

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from cutlayer.analysis.comparison.arms import (
     MOST_SITES_BY_DEFAULT,
@@ -15,18 +14,20 @@ from cutlayer.analysis.comparison.arms import (
     predicted_by,
     results_of,
 )
-from cutlayer.analysis.comparison.bootstrap import Bootstrapped
-from cutlayer.analysis.comparison.measures import MEASURES, Predicted, calibration
+from cutlayer.analysis.comparison.bootstrap import Bootstrapped as Bootstrapped
+from cutlayer.analysis.comparison.measures import MEASURES as MEASURES
+from cutlayer.analysis.comparison.measures import Predicted as Predicted
+from cutlayer.analysis.comparison.measures import calibration as calibration
 from cutlayer.config import DataSettings, Experiment
-from cutlayer.data import Federation
+from cutlayer.data import Federation as Federation
 from cutlayer.engines import Job
 from cutlayer.errors import InputError, RunError
 from cutlayer.methods import Method
 from cutlayer.methods.registry import method_named
-from cutlayer.models import first_twin
-from cutlayer.sampling.draws import Indices
-from cutlayer.tasks import default_metric
-from cutlayer.tasks.classification import Classification
+from cutlayer.models import first_twin as first_twin
+from cutlayer.sampling.draws import Indices as Indices
+from cutlayer.tasks import default_metric as default_metric
+from cutlayer.tasks.classification import Classification as Classification
 from cutlayer.training import Analysis, Findings, Observer, TrainedRun, Trainer
 from cutlayer.training.dp_sgd.calibration import overlaps
 from cutlayer.training.dp_sgd.guarantee import composition, guarantee_of

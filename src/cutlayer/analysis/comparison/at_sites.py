@@ -2,15 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol, Self, cast
 
-from cutlayer.analysis.clinical import Clinical
+import numpy as np
+
+from cutlayer.analysis.clinical import Clinical, ClinicalAtThreshold
 from cutlayer.analysis.comparison.arms import MOST_SITES_BY_DEFAULT, predicted_by, results_of
 from cutlayer.analysis.comparison.bootstrap import Bootstrapped
+from cutlayer.bounds.checks import Floats
 from cutlayer.config import DataSettings, Experiment
 from cutlayer.engines import Job
 from cutlayer.errors import InputError, RunError
 from cutlayer.tasks import Scores
+from cutlayer.tasks.classification import Classification
 from cutlayer.training import Analysis, Findings, TrainedRun
 from cutlayer.training.fair_setting import Fair
 
@@ -37,8 +42,8 @@ def at_a_coordinator(data: DataSettings) -> list[Analysis]:
     return [Clinical(), _AtCoordinator(data.compare, bool(data.leave_one_site_out))]
 
 
-def at_a_site(alone: Callable[[], Fair]) -> list[Analysis]:
-    return [Clinical(), _AtSite(alone)]
+def at_a_site(alone: Callable[[], Fair], threshold: dict[str, Any] | None) -> list[Analysis]:
+    return [ClinicalAtThreshold(threshold), _AtSite(alone)]
 
 
 def _is_wanted(asked: bool | None, job: Job) -> bool:
@@ -125,6 +130,11 @@ class _Unpaired(Bootstrapped):
     def joined(cls, parts: Sequence[Self]) -> Self:
         """Draw from all the rows at once, since a sum's are dealt to the sites in no real way."""
         return cls(parts[0].task, [Scores.joined([own for part in parts for own in part.sites])])
+
+    @cached_property
+    def _drawn(self) -> Floats:
+        """Only classification's made-up rows vary as the real ones do."""
+        return super()._drawn if isinstance(self.task, Classification) else np.full(1, np.nan)
 
     def gain_over(self, worse: Self) -> dict[str, Any]:
         return super().gain_over(worse) | {"interval": None}

@@ -9,6 +9,7 @@ from cutlayer.config import Experiment
 from cutlayer.errors import DivergenceError, InputError, RunError
 from cutlayer.methods.secure_checks import require_enough_sites
 from cutlayer.models.pretrained import is_pretrained
+from cutlayer.sites.coordinator.agreement import Agreement
 from cutlayer.sites.coordinator.connections import Connections
 from cutlayer.sites.coordinator.registration import Registration
 from cutlayer.sites.coordinator.rounds import SitesBackend, StartAgainError
@@ -17,9 +18,9 @@ from cutlayer.sites.coordinator.server import EventLog
 from cutlayer.sites.coordinator.sums import CoordinatorSums
 from cutlayer.sites.credentials import Credentials
 from cutlayer.sites.disclosure import require_encodable
-from cutlayer.sites.settings import welcome_for
+from cutlayer.sites.secure.ledger import FILE, SumLedger
+from cutlayer.sites.settings import Varied, series_of, welcome_for
 from cutlayer.sites.transport import Address
-from cutlayer.sites.transport.messages import Series
 from cutlayer.training import Analysis, Inputs, Observer, RunFolder, train_run
 from cutlayer.training.analysis import RunSummary
 
@@ -44,7 +45,7 @@ class Coordinator:
     connections: Connections
     credentials: Credentials
     path: Path
-    is_series: bool
+    varies: Varied | None  # the settings that differ within a series, if this is one
     _expected: Collection[str] | None = None  # the sites of the run before
 
     def train(
@@ -59,11 +60,14 @@ class Coordinator:
         if earlier := inputs.earlier(experiment.model):
             experiment = earlier.taken_over(experiment)
         below = folder.path.relative_to(self.path).parts
-        series = Series(folder="/".join(below) or None) if self.is_series else None
+        series = None if self.varies is None else series_of("/".join(below), self.varies)
         welcome, run = welcome_for(experiment, series), None
         experiment = experiment.changed(_COMPARING)
+        fixed = self._summed_before(folder) if experiment.privacy.secure_aggregation else ()
         while True:
-            registration = Registration(experiment, welcome, self.connections, self._expected)
+            registration = Registration(
+                experiment, welcome, self.connections, self._expected, fixed
+            )
             backend = SitesBackend(registration, folder, run)
             if experiment.privacy.secure_aggregation:
                 sums = CoordinatorSums(experiment.privacy, self.credentials.trusted, folder.path)
@@ -75,9 +79,22 @@ class Coordinator:
                 for file in filter(Path.is_file, folder.own_files):
                     file.unlink()
             else:
-                backend.deliver_model()
+                backend.deliver_model(summary)
                 self._expected = backend.took_part
                 return summary
+
+    def _summed_before(self, folder: RunFolder) -> Collection[str]:
+        """List the sites of the series' other secure runs."""
+        ledgers = self.path.glob(f"**/{FILE}") if self.varies is not None else ()
+        others = (SumLedger(file.parent) for file in ledgers if file.parent != folder.path)
+        return sorted({name for own in others for sites in own.sums.values() for name in sites})
+
+    def has_not_delivered(self, folder: RunFolder) -> bool:
+        """Tell whether a site that took part in this run still lacks its model."""
+        if not (folder.model.exists() and folder.agreement.exists()):
+            return False
+        own = Agreement.read(folder.agreement)
+        return bool(own.members.keys() - own.delivered.keys() - own.left.keys())
 
 
 @contextmanager
@@ -86,7 +103,7 @@ def coordinating(
     address: Address,
     path: Path,
     deadline: float,
-    is_series: bool,
+    varies: Varied | None,
     observer: Observer,
 ) -> Iterator[Coordinator]:
     """Yield a coordinator, which listens from its first run on, and tell the sites of the end."""
@@ -95,8 +112,8 @@ def coordinating(
     )
     stop = "it was stopped", False
     try:
-        yield Coordinator(connections, credentials, path, is_series)
-        if is_series:
+        yield Coordinator(connections, credentials, path, varies)
+        if varies is not None:
             connections.end_series()
         stop = "the run is over", False
     except (InputError, RunError) as error:

@@ -27,6 +27,7 @@ from cutlayer.sites.transport.messages import (
     Request,
     Score,
     Scored,
+    Threshold,
     Train,
     Update,
 )
@@ -143,11 +144,17 @@ class SitesEngine(Engine):
         return found
 
     def deliver(
-        self, model: Weights, names: Collection[str], stopped_after: int | None
+        self,
+        model: Weights,
+        names: Collection[str],
+        stopped_after: int | None,
+        threshold: Threshold | None,
     ) -> Iterator[str]:
         """Send the model to these sites, and yield the names of those that now have it."""
         for name in self._ask_all(
-            names, lambda at: Finish(trained_in=at, rounds=stopped_after), first_twin(model)
+            names,
+            lambda at: Finish(trained_in=at, rounds=stopped_after, threshold=threshold),
+            first_twin(model),
         ):
             with suppress(SiteLostError), self._channel_to(name) as channel:
                 channel.expect_tensors(Received, {}, 10)

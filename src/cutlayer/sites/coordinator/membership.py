@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cutlayer.sampling.poisson import PoissonPlan
 from cutlayer.sites.coordinator.agreement import Agreement, Newcomer
-from cutlayer.sites.coordinator.registration import Admission, Registration
+from cutlayer.sites.coordinator.registration import IN_A_SECURE_SERIES, Admission, Registration
 from cutlayer.sites.settings import frozen_digest, layout_of, settled_since
 from cutlayer.sites.transport.messages import Offer, PrivateTerms
 from cutlayer.sites.transport.split_messages import most_bytes
@@ -91,6 +91,8 @@ class Membership:
             yield f"{name} left after round {done}. What it had sent until then stays in the run."
 
     def _obstacle(self) -> str | None:
+        if self._registration.welcome.series and self.trainer.experiment.privacy.secure_aggregation:
+            return IN_A_SECURE_SERIES
         if self.shared_among:
             return "came late, and the sites' shares of the noise are fixed when a run begins"
         if _mechanisms(self.trainer) and not self._takes_all:

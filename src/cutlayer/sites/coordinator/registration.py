@@ -25,6 +25,8 @@ from cutlayer.sites.transport.messages import (
 )
 from cutlayer.sites.transport.wire import RefusalError
 
+IN_A_SECURE_SERIES = "came after a series of secure runs had begun, whose sums would give it away"
+
 
 @dataclass(frozen=True)
 class Admission:
@@ -49,7 +51,8 @@ def quorum_of(experiment: Experiment, sites: int, shared_among: int | None = Non
 class Registration:
     """Each site registers in its own thread, which waits for the main one's decisions.
 
-    After an earlier run, only the `expected` sites are waited for, and not for so long.
+    After an earlier run, only the `expected` sites are waited for, and not for so long. If the
+    members are `fixed`, the run has all of those and no other.
     """
 
     def __init__(
@@ -58,9 +61,10 @@ class Registration:
         welcome: Welcome,
         connections: Connections,
         expected: Collection[str] | None = None,
+        fixed: Collection[str] = (),
     ) -> None:
         self._experiment, self.welcome, self._expected = experiment, welcome, expected
-        self.connections, self.server = connections, connections.server
+        self.connections, self.server, self._fixed = connections, connections.server, fixed
         self._headers: dict[str, Header] = {}
         self._columns: Columns | None = None
         self._offering: dict[str, tuple[Offer, Channel]] = {}
@@ -77,10 +81,18 @@ class Registration:
         self.connections.notify()
         offers = {name: self._offering[name][0] for name in self._gathered(self._offering, headers)}
         odd = {name: reason for name, own in offers.items() if (reason := misfit(own))}
+        odd |= {
+            name: IN_A_SECURE_SERIES for name in offers if self._fixed and name not in self._fixed
+        }
         if fitting := {name: own for name, own in offers.items() if name not in odd}:
             odd |= misfits(fitting)
         if len(offers) - len(odd) < self._quorum():
             raise InputError(*(f"{name!r} {reason}." for name, reason in odd.items()))
+        if lacking := [name for name in self._fixed if name not in offers or name in odd]:
+            raise RunError(
+                f"An earlier run of this series had {', '.join(lacking)}, which sums over the "
+                "others would give away. Continue with --resume once all are here."
+            )
         for name, reason in odd.items():
             self.turn_away(name, reason)
             del offers[name]

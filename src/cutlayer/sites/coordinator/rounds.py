@@ -23,6 +23,7 @@ from cutlayer.sites.coordinator.registration import Registration, quorum_of
 from cutlayer.sites.disclosure import disclosure_of
 from cutlayer.sites.settings import require_fit_for_sites
 from cutlayer.sites.texts import settled_at_coordinator
+from cutlayer.sites.transport.messages import Threshold
 from cutlayer.training import Backend, Inputs, RunFolder, Trainer, checkpoint
 from cutlayer.training.earlier_run import EarlierRun
 from cutlayer.training.epsilon import privacy_of
@@ -162,7 +163,9 @@ class SitesBackend(Backend):
     def took_part(self) -> list[str]:
         return self._members.names
 
-    def deliver_model(self) -> None:
+    def deliver_model(self, summary: dict[str, Any]) -> None:
+        chosen = summary.get("clinical", {}).get("threshold")
+        threshold = chosen and Threshold(**{key: chosen[key] for key in Threshold.model_fields})
         progress = checkpoint.load(self._folder.checkpoint, self._trainer.job.device)
         planned = self._trainer.experiment.train.rounds
         stopped_after = progress.rounds if progress.rounds < planned else None
@@ -170,7 +173,9 @@ class SitesBackend(Backend):
             self._registration.server.finishing.update(self._registration.present().values())
             for name in self._registration.awaiting_terms():
                 self._registration.turn_away(name, "came after the run's last round")
-        for name in self._engine.deliver(progress.output, self._members.names, stopped_after):
+        for name in self._engine.deliver(
+            progress.output, self._members.names, stopped_after, threshold
+        ):
             self._event_log.write(f"{name!r} has the model, and has finished.")
             self._agreement.delivered[name] = planned
             self._agreement.write(self._folder.agreement)

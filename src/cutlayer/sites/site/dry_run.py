@@ -15,6 +15,7 @@ from cutlayer.sampling.poisson import PoissonPlan
 from cutlayer.sites.disclosure import disclosure_of
 from cutlayer.sites.negotiation import negotiate_with_coordinator
 from cutlayer.sites.policy import PolicyError
+from cutlayer.sites.settings import require_fit_for_sites
 from cutlayer.sites.site.budget import require_within_budget
 from cutlayer.sites.site.exposure import exposures
 from cutlayer.sites.site.folder import SiteFolder
@@ -25,10 +26,12 @@ from cutlayer.sites.site.site_data import offer_of, shared_summary
 from cutlayer.sites.transport import Channel
 from cutlayer.sites.transport.messages import Stop, Welcome
 from cutlayer.text import printable
-from cutlayer.training import Trainer
+from cutlayer.training import Observer, Trainer
 from cutlayer.training.dp_sgd.calibration import steps_of
 from cutlayer.training.jobs import uncut_job, under_method
 from cutlayer.training.machine import repeatable
+
+_SERIES = "The coordinator plans several runs. Each sends its own messages, under the same policy."
 
 
 @dataclass
@@ -57,7 +60,7 @@ class DryRun:
                 json.dumps(own, ensure_ascii=False) for own in self.messages
             ],
             "Take note:": self.warnings,
-            f"{self.site} would refuse this run, and send only the reason:": self.refusals,
+            f"{self.site} would stop, and tell the coordinator that it refuses:": self.refusals,
         }
         blocks = (
             "\n".join([title, *(f"  - {printable(line)}" for line in lines)])
@@ -75,12 +78,32 @@ def fetch(channel: Channel, welcomed: Callable[[], None]) -> tuple[Welcome, Coll
 
 
 def rehearsed(site: Site, welcome: Welcome, features: Collection[str]) -> DryRun:
+    """Rehearse the first run. In a series, add what each other value of a setting would send."""
+    found = _one_run(site, welcome, features)
+    if not welcome.series:
+        return found
+    found.settings |= {f"{key}, in turn": own for key, own in welcome.series.varies.items()}
+    found.warnings.insert(0, _SERIES)
+    changes = [
+        (key, value)
+        for key, values in welcome.series.varies.items()
+        for value in values
+        if key not in ("seed", "train.lr") and welcome.settings.get(key) != value
+    ]
+    if welcome.settings.get("data.folds"):
+        changes.append(("data.fold", 1))
+        found.warnings.insert(1, "Under data.folds, every row is held out and scored in one run.")
+    for key, value in changes:
+        changed = welcome.model_copy(update={"settings": welcome.settings | {key: value}})
+        other = _one_run(replace(site, observer=Observer()), changed, features)
+        for part in "on_joining", "in_training", "warnings", "refusals":
+            new = (line for line in getattr(other, part) if line not in getattr(found, part))
+            getattr(found, part).extend([f"With {key} = {value}: {line}" for line in new])
+    return found
+
+
+def _one_run(site: Site, welcome: Welcome, features: Collection[str]) -> DryRun:
     found = DryRun(site.name, dict(welcome.settings))
-    if welcome.series:
-        found.warnings.append(
-            "This is one of several runs, whose settings differ. Each sends as much again, and "
-            "the policy is applied to each."
-        )
     with tempfile.TemporaryDirectory(prefix="cutlayer-") as scratch, _noting_refusal(found):
         schema = SiteFolder(Path(scratch)).copy_of_schema(welcome.dictionary)
         announced = announced_by(welcome, schema, site.settings, features)
@@ -94,15 +117,19 @@ def rehearsed(site: Site, welcome: Welcome, features: Collection[str]) -> DryRun
 def _rehearse(site: Site, announced: Experiment, found: DryRun) -> None:
     preparation = site.preparation(announced)
     header = preparation.table.header()
+    found.messages.append(header.model_dump())
     alone, rows = preparation.rows(header.columns)
     site.policy.require_enough(rows)
     offer = offer_of(rows, announced, site.policy)
-    found.messages += [header.model_dump(), offer.model_dump()]
+    found.messages.append(offer.model_dump())
     summed = shared_summary(rows) if disclosure_of(announced) == "summed" else None
     found.on_joining += on_joining(header, offer, summed)
     trainer = _by_itself(site, alone, rows)
     found.in_training += in_training(announced, trainer.job, offer)
     found.warnings += exposures(announced, trainer.job, site.policy)
+    require_fit_for_sites(trainer.job)
+    settled = trainer.experiment.changed({"privacy": announced.privacy})
+    preparation.require_conditions(settled, is_complete=True)
     if isinstance(trainer.plan, PoissonPlan):
         (planned,) = map(steps_of, trainer.plan.mechanisms.values())
         require_within_budget(site.policy, site.ledger.entries(), announced.privacy.unit, planned)
@@ -124,6 +151,6 @@ def _noting_refusal(found: DryRun) -> Iterator[None]:
     except PolicyError as error:
         found.refusals += error.faults
     except InputError as error:
-        if not found.messages:
+        if not found.on_joining:
             raise
         found.warnings.append(f"The model cannot be built from this site's rows alone. {error}")

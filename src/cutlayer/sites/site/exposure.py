@@ -16,6 +16,8 @@ def exposures(experiment: Experiment, job: Job, policy: Policy) -> Iterator[str]
     train, privacy = experiment.train, experiment.privacy
     if job.partition.is_split:
         yield _of_activations(experiment, job)
+        if privacy.uses_dp_sgd:
+            yield "Warning: the coordinator sees activations, so no ε holds against it."
     if privacy.uses_dp_sgd or privacy.secure_aggregation or train.local_epochs:
         return
     if (

@@ -36,7 +36,7 @@ class SiteFolder(RunFolder):
             self.require_free()
         elif (owner := storage.read_json(self.marker).get("name")) != name:
             raise InputError(f"{self.path} is the folder of {owner!r}. Choose another --out.")
-        elif self.summary.exists() and not resume:
+        elif self._is_finished() and not resume:
             raise InputError(
                 f"{self.path} already holds a model. If its run goes on for longer, add --resume. "
                 "Or choose another --out."
@@ -50,12 +50,19 @@ class SiteFolder(RunFolder):
     @contextmanager
     def of_run(self, series: Series | None, name: str) -> Iterator["SiteFolder"]:
         """Open the folder of one run. Those of a series are below `runs/`."""
+        if series and "in_series" not in (marker := storage.read_json(self.marker)):
+            storage.write_json(self.marker, marker | {"in_series": True})
         if not (series and series.folder):
             yield self
             return
         folder = SiteFolder(self.path / RUNS / series.folder)
         with folder.opened_by(name, resume=True):
             yield folder
+
+    def _is_finished(self) -> bool:
+        summary = self.read_summary()
+        in_series = "in_series" in storage.read_json(self.marker)
+        return summary is not None and ("runs" in summary or not in_series)
 
     def runs(self) -> list["SiteFolder"]:
         """List the runs of a series that ended with a model."""

@@ -8,7 +8,6 @@ import numpy as np
 from cutlayer.config import IN_MEMORY, Experiment
 from cutlayer.data import Federation
 from cutlayer.engines import Job, Link
-from cutlayer.errors import InputError
 from cutlayer.methods import Method
 from cutlayer.models import Weights, copy_module
 from cutlayer.privacy import Defences
@@ -22,7 +21,7 @@ from cutlayer.sites.settings import frozen_digest, layout_of, require_fit_for_si
 from cutlayer.sites.site.exposure import exposures
 from cutlayer.sites.site.folder import Send, SiteFolder
 from cutlayer.sites.site.party import Site
-from cutlayer.sites.site.preparation import announced_by
+from cutlayer.sites.site.preparation import Preparation, announced_by
 from cutlayer.sites.site.private_visits import SplitVisits, WholeModelVisits
 from cutlayer.sites.site.requests import RequestHandler
 from cutlayer.sites.site.results import OwnResults
@@ -40,8 +39,6 @@ from cutlayer.training.compatibility import fit_model
 from cutlayer.training.dp_sgd.checks import warnings_of
 from cutlayer.training.jobs import require_memory, uncut_job, under_method
 from cutlayer.training.machine import repeatable
-
-_BY_POLICY = ("ignore", "min_count")  # the settings that a policy adds to
 
 
 @dataclass(frozen=True)
@@ -71,7 +68,7 @@ class Joining:
             opened = SumLedger(self.folder.path)
             sums = SiteSums(announced.privacy, site.credentials, opened, channel, self.send)
             terms = self._terms(announced, rows, sums)
-            trainer = self._trainer(announced, alone, rows, terms)
+            trainer = self._trainer(preparation, alone, rows, terms)
             sums.shared_among = terms.private.shared_among if terms.private else None
             # Before it says that it is ready, so that a run can begin without a site that refuses.
             spending = self._spending(terms.run, trainer)
@@ -110,7 +107,7 @@ class Joining:
         return terms
 
     def _trainer(
-        self, announced: Experiment, alone: Experiment, rows: Federation, terms: Terms
+        self, preparation: Preparation, alone: Experiment, rows: Federation, terms: Terms
     ) -> Trainer:
         site, alone = self.site, with_settled(alone, terms.settled or {})
         if terms.private and alone.train.lr is None:
@@ -118,13 +115,8 @@ class Joining:
         method, rows = site.inputs.method_of(alone), with_terms(terms, rows)
         experiment, job = under_method(method, *uncut_job(alone, rows, site.inputs))
         require_memory(method, experiment, job)
-        try:
-            require_fit_for_sites(job)
-            as_announced = {"train.clients_per_round": announced.train.clients_per_round}
-            as_announced |= {f"data.{key}": getattr(announced.data, key) for key in _BY_POLICY}
-            site.settings.require_met(experiment.changed(as_announced), is_complete=True)
-        except InputError as error:
-            raise PolicyError(*error.faults) from error
+        require_fit_for_sites(job)
+        preparation.require_conditions(experiment, is_complete=True)
         trainer = Trainer.on(method, experiment, with_class_weights(terms, job))
         if not terms.private:
             return trainer
@@ -168,10 +160,6 @@ class Joining:
             )
         for warning in warnings_of(trainer.experiment, trainer.job, trainer.plan):
             site.observer.note(warning)
-        if is_split:
-            site.observer.note(
-                "Warning: the coordinator sees activations, so no ε holds against it."
-            )
         return PrivateSpending(site.ledger, run, trainer, site.policy)
 
     def _visits(self, trainer: Trainer, spending: Spending) -> Visits:

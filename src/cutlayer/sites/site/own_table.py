@@ -18,13 +18,14 @@ from cutlayer.data.tables.roles import (
 )
 from cutlayer.errors import InputError
 from cutlayer.sites.policy import PolicyError
+from cutlayer.sites.site.header import is_plainly_a_header
 from cutlayer.sites.transport.messages import Header
 
 
 class OwnTable:
     """This reads the site's files as the run's settings say, and as its `own` alone would.
 
-    The two differ if a coordinator would take a row for the header, or rename a withheld column.
+    The two differ if a coordinator would rename a withheld column.
     """
 
     def __init__(
@@ -44,10 +45,12 @@ class OwnTable:
         own = set(map(fold, grid.cells.columns))
         if lacking := [name for name in self._described if fold(name) not in own]:
             raise _lacks(grid, lacking, " If that is its first row, set data.header = false.")
-        if self._data.header and not read_table(grid.path, self._own, self._known).named:
+        is_sure = self._own.header or is_plainly_a_header(grid, self._known)
+        without = self._data.model_copy(update={"header": False})
+        if not (is_sure or read_table(grid.path, without, ()).named):  # as a Parquet file is
             raise PolicyError(
-                "data.header is true, but this site's first row looks like data, so it is not "
-                "sent. If it names the columns, join with --set data.header=true."
+                "This site's first row looks like data, so it is not sent as a header. Check "
+                "data.separator, and join with --set data.header=true or data.header=false."
             )
         return Header(columns=grid.cells.columns)
 

@@ -73,7 +73,7 @@ def in_training(experiment: Experiment, job: Job, offer: Offer) -> Iterator[str]
     if job.local:
         yield "At the end, the tensors that it kept to itself until then."
     if not (offer.holdout or offer.validation):
-        yield "No score."
+        yield "No score of this model."
         return
     summed = f", {_IN_A_SUM}" if is_secure and not offer.own_scores else ""
     yield (

@@ -17,6 +17,8 @@ from cutlayer.sites.transport.messages import Welcome
 from cutlayer.training import Inputs
 from cutlayer.training.dp_sgd.checks import CLASSES_NAMED
 
+_CHANGED_HERE = ("data.ignore", "data.min_count", "train.clients_per_round")
+
 
 def announced_by(
     welcome: Welcome, schema: Path | None, settings: SiteSettings, features: Collection[str]
@@ -55,6 +57,7 @@ class Preparation:
             raise
         except InputError as error:
             raise PolicyError(*error.faults, told=_without_cells(error, data.columns)) from error
+        self.require_conditions(self.announced.changed({"data.holdout": rows.settings.holdout}))
         for note in rows.notes:
             self.note(note)
         if alone.privacy.uses_dp_sgd and rows.classes_from_rows:
@@ -67,6 +70,15 @@ class Preparation:
                     "scores stay at this site."
                 )
         return alone, rows
+
+    def require_conditions(self, experiment: Experiment, is_complete: bool = False) -> None:
+        """Hold the site's `--set` to the run's settings, without what its policy added to them."""
+        announced = self.announced.flat()
+        try:
+            given = experiment.changed({key: announced[key] for key in _CHANGED_HERE})
+            self.settings.require_met(given, is_complete)
+        except InputError as error:
+            raise PolicyError(*error.faults) from error
 
 
 def _without_cells(error: InputError, columns: list[str] | None) -> str:

@@ -140,4 +140,4 @@ class RequestHandler:
             missing_ok=True
         )  # which may have only a share of the noise
         self._send(Received(), {}, None)
-        self._results.analyse()
+        self._results.analyse(request.threshold.model_dump() if request.threshold else None)

@@ -11,13 +11,15 @@ from cutlayer.sites.site.folder import SiteFolder
 from cutlayer.sites.site.spending import Spending
 from cutlayer.training import Analysis, Inputs, Observer, TrainedRun, Trainer, storage
 from cutlayer.training.analysis import RunSummary, with_findings
+from cutlayer.training.dp_sgd.guarantee import guarantee_of
 from cutlayer.training.fair_setting import Fair, train_alone
 from cutlayer.training.jobs import job_notes
+from cutlayer.training.releases import releases_of
 from cutlayer.training.run import summarise
 from cutlayer.training.task_files import write_task_files
 
-# Given what trains the site's own model, it lists the analyses for the site's report.
-Analyses = Callable[[Callable[[], Fair]], Sequence[Analysis]]
+# Given what trains the site's own model, and any threshold, it lists the analyses for its report.
+Analyses = Callable[[Callable[[], Fair], dict[str, Any] | None], Sequence[Analysis]]
 _CONTINUES = (
     "This run started from an earlier model, so only the coordinator's summary has the ε of the "
     "whole. This site's ledger adds up the private runs that it took part in."
@@ -58,13 +60,27 @@ class OwnResults:
         self._summary = summary
         self._store(summary)
 
-    def analyse(self) -> None:
+    def analyse(self, threshold: dict[str, Any] | None) -> None:
         """Complete the summary, once the coordinator has no more to wait for."""
         run = TrainedRun(self.trainer, self._progress, self.folder, self.observer, None)
         findings = {
-            analysis.name: analysis.analyse(run) for analysis in self.analyses(lambda: self.alone)
+            analysis.name: analysis.analyse(run)
+            for analysis in self.analyses(lambda: self.alone, threshold)
         }
+        for note in (note for own in findings.values() for note in own.notes):
+            self.observer.note(note)
         self._store(with_findings(self._summary, findings) | {"bytes_up": self.folder.bytes_sent()})
+
+    def _statement(self) -> dict[str, Any]:
+        """Return what the privacy statement needs besides the ledger's figures."""
+        releases = releases_of(self.trainer)
+        return {
+            "reason": guarantee_of(self.trainer, releases)["reason"],
+            "clients": [],
+            "seeded": False,
+            "secure_aggregation": self.trainer.experiment.privacy.secure_aggregation,
+            "releases": [one._asdict() | {"cover": one.cover.value} for one in releases],
+        }
 
     def _store(self, summary: RunSummary) -> None:
         untold = "train_loss", "seconds", "bytes_down"
@@ -78,7 +94,9 @@ class OwnResults:
         for line in self.folder.read_sent():  # an update has a line for each tensor
             updates += line["kind"] == "update" and line.get("name") == first
             updates += line["kind"] == "prepared" and "round" in line
-        if (privacy := self.spending.privacy(updates)) and self.continues:
+        if (privacy := self.spending.privacy(updates)) and self.trainer.job.update.unit_clip:
+            privacy = self._statement() | privacy
+        if privacy and self.continues:
             alone = {"epsilon_alone": privacy.get("epsilon"), "reason": _CONTINUES}
             privacy |= alone | {"epsilon": None, "epsilon_coordinator": None}
         return {"bytes_up": self.folder.bytes_sent()} | ({"privacy": privacy} if privacy else {})

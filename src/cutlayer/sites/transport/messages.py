@@ -60,6 +60,7 @@ class Series(BaseModel):
     model_config = Message.model_config
     # Below the site's own. Without one, this is the run that the others belong to.
     folder: Annotated[str, Field(pattern=r"^\w[\w.-]{0,120}(/\w[\w.-]{0,20}){0,2}$")] | None
+    varies: dict[Words, list[JsonValue]]  # the values of each setting that differs among the runs
 
 
 class Welcome(Message):
@@ -338,11 +339,21 @@ class Kept(SiteMessage):
     kind: Literal["own tensors"] = "own tensors"
 
 
+class Threshold(BaseModel):
+    """This was chosen on all the sites' validation rows, so that every site decides alike."""
+
+    model_config = Message.model_config
+    wanted_sensitivity: Annotated[float, Field(gt=0, lt=1)]
+    probability: Annotated[float, Field(ge=0, le=1)]
+    validation_positives: Index
+
+
 class Finish(Request):
     """This ends the run, and carries the model."""
 
     kind: Literal["finish"] = "finish"
     rounds: Index | None = _LATER  # if the run stopped early
+    threshold: Threshold | None = _LATER
 
 
 class Received(SiteMessage):
