@@ -92,4 +92,4 @@ def main(count: int) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        main(int(sys.argv[1]) if sys.argv[1:] else 1000)
+        main(int(sys.argv[1]) if sys.argv[1:] else 300)

@@ -24,6 +24,7 @@ from cutlayer.sites.transport import Address
 from cutlayer.training import Analysis, Inputs, Observer, RunFolder, train_run
 from cutlayer.training.analysis import RunSummary
 
+_MOST_SITES_TRIED = 300
 # Resuming a run of the first release needs these unset in its folder, as they were then.
 _COMPARING = {"data.compare": None, "data.leave_one_site_out": None}
 
@@ -110,6 +111,10 @@ def coordinating(
     connections = Connections(
         credentials, address, deadline, EventLog(path / "sites.log", observer)
     )
+    if (listed := len(credentials.sites())) > _MOST_SITES_TRIED:
+        observer.note(
+            f"Warning: the keys list {listed:,} sites, and {_MOST_SITES_TRIED} were tried."
+        )
     stop = "it was stopped", False
     try:
         yield Coordinator(connections, credentials, path, varies)

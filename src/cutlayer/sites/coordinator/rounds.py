@@ -115,7 +115,7 @@ class SitesBackend(Backend):
             began = time.monotonic()
             absent = self._absent(index, failed, patience)
             patience -= time.monotonic() - began
-            absent += [name for name in trainer.plan.sizes if name not in self._members.names]
+            absent += [name for name in trainer.plan.sizes if name in self._agreement.left]
             visits = trainer.plan.visits(index, absent)
             self.kept_to_the_plan &= not absent
             try:
