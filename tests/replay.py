@@ -7,6 +7,7 @@ import copy
 import math
 
 import torch
+from scipy import stats
 from torch import nn
 from torch.nn import functional
 
@@ -69,7 +70,7 @@ class Replay:
         trained = {visit.client: self.local(copy.deepcopy(self.model), visit) for visit in visits}
         self.aggregate(self.model, trained)
 
-    sfl_v1 = fedprox = aflam = aflam_client = fedavg
+    sfl_v1 = fedprox = aflam = aflam_client = fedavgm = fedadam = fedyogi = fedavg
 
     def fedbn(self):
         def norms(model):
@@ -244,7 +245,7 @@ class Replay:
         optimizer.step()
 
     def shares(self, clients):
-        equal, total = self.weighting == "equal", sum(self.sizes.values())
+        equal, total = self.weighting == "equal" or self.options.robust, sum(self.sizes.values())
         return {
             name: 1 / len(self.sizes) if equal else self.sizes[name] / total for name in clients
         }
@@ -263,6 +264,33 @@ class Replay:
         phi = {name: c[name] * (r[name] / mean).clip(1 / cap, cap) for name in c}
         return {name: phi[name] * sum(c.values()) / sum(phi.values()) for name in c}
 
+    def robust(self, stack):
+        count, bad = len(stack), int(self.options.trim * len(stack))
+        if self.options.robust == "median":
+            return stack.quantile(0.5, dim=0)
+        if self.options.robust == "trimmed-mean":
+            return torch.from_numpy(stats.trim_mean(stack.numpy(), self.options.trim))
+        apart = [sorted(float((a - b).square().sum()) for b in stack) for a in stack]
+        scores = [sum(own[1 : max(2, count - bad - 1)]) for own in apart]
+        return stack[sorted(range(count), key=scores.__getitem__)[: count - bad]].mean(dim=0)
+
+    def global_step(self, change):
+        options, name = self.options, self.options.name
+        kind = {"fedadam": "adam", "fedyogi": "yogi"}.get(name, options.global_optimizer)
+        usual = 0.9 if kind != "sgd" or name == "fedavgm" else 0
+        beta = usual if options.global_momentum is None else options.global_momentum
+        if not self.t:
+            self.u, self.v = 0, 0.001**2
+        if kind == "sgd":
+            self.u = beta * self.u + change
+            return (options.global_lr or 1) * self.u
+        self.u = beta * self.u + (1 - beta) * change
+        if kind == "adam":
+            self.v = 0.99 * self.v + 0.01 * change**2
+        else:
+            self.v = self.v - 0.01 * change**2 * (self.v - change**2).sign()
+        return (options.global_lr or 0.01) * self.u / (self.v.sqrt() + 0.001)
+
     def aggregate(self, model, trained, apart=()):
         def vector(module):
             shared = [t for key, t in module.named_parameters() if not key.startswith(apart)]
@@ -270,6 +298,8 @@ class Replay:
 
         c, (parameters, w) = self.shares(trained), vector(model)
         changes = {name: vector(local)[1] - w for name, local in trained.items()}
+        for name in sorted(self.sizes)[: self.experiment.faults.attackers]:
+            changes |= {name: -5 * changes[name]} if name in changes else {}
         phi = self.balanced(c, changes) if self.weighting.startswith("aflam") else c
         self.phi.append(phi)
         a = {
@@ -277,7 +307,10 @@ class Replay:
             "partial": phi,
             "unbiased": {name: phi[name] * len(self.sizes) / len(c) for name in c},
         }[self.train.aggregation]
-        nn.utils.vector_to_parameters(w + sum(a[name] * changes[name] for name in c), parameters)
+        change = sum(a[name] * changes[name] for name in c)
+        if self.options.robust:
+            change = sum(a.values()) * self.robust(torch.stack(list(changes.values())))
+        nn.utils.vector_to_parameters(w + self.global_step(change), parameters)
         for key, buffer in model.named_buffers():
             own = {name: local.get_buffer(key) for name, local in trained.items()}
             mean = sum(c[name] * own[name] for name in c) / sum(c.values())

@@ -15,6 +15,7 @@ import cutlayer
 from cutlayer.config import validate
 from cutlayer.executors import LocalPool
 from cutlayer.methods.registry import AGGREGATORS, METHODS
+from cutlayer.methods.robust import ROBUST
 from cutlayer.tasks import TASKS
 from cutlayer.training import Inputs, Observer, RayBackend, RunFolder, train_run
 from tests.helpers import (
@@ -38,6 +39,10 @@ CASES |= {
     f"sfl-v2 by {name}": {"method.name": "sfl-v2", "method.weighting": name}
     for name in AGGREGATORS
     if name != "size"
+}
+CASES |= {
+    f"fedavg by {name}": {"method.name": "fedavg", "method.robust": name, "method.trim": 0.4}
+    for name in ROBUST
 }
 every_case = pytest.mark.parametrize("case", CASES)
 every_engine = pytest.mark.parametrize("engine", ["eager", "batched"])

@@ -30,10 +30,27 @@ METHODS = {
     "central": {"method.name": "central"},
 }
 BY_CLIENT, BY_PARAMETER = ({"method.weighting": f"aflam-{by}"} for by in ("client", "parameter"))
+EVERYONE = {"train.clients_per_round": 4, "method.trim": 0.3}
 VARIANTS = {
     "fedbn": {"method.name": "fedbn"},
     "fedbn, aflam": {"method.name": "fedbn"} | BY_CLIENT,
     "creff": SMALL_CREFF,
+    **{name: {"method.name": name} for name in ("fedavgm", "fedadam", "fedyogi")},
+    "fedavg, a longer step": {"method.name": "fedavg", "method.global_lr": 1.5},
+    "sfl-v2, adam": {"method.name": "sfl-v2", "method.global_optimizer": "adam"},
+    "creff, momentum": SMALL_CREFF | {"method.global_momentum": 0.5},
+    "aflam, yogi": {
+        "method.name": "aflam",
+        "method.global_optimizer": "yogi",
+        "method.global_lr": 0.02,
+    },
+    "median of three": {"method.name": "fedbn", "method.robust": "median"},
+    "median of four": EVERYONE | {"method.name": "sfl-v2", "method.robust": "median"},
+    "trimmed mean": EVERYONE | {"method.name": "fedadam", "method.robust": "trimmed-mean"},
+    "krum": EVERYONE | {"method.name": "sfl-v1", "method.robust": "krum"},
+    "attacked": EVERYONE | {"method.name": "fedavg", "faults.attackers": 1},
+    "krum, attacked": EVERYONE
+    | {"method.name": "fedprox", "method.robust": "krum", "faults.attackers": 1},
     "sfl-v1, aflam by client": {"method.name": "sfl-v1"} | BY_CLIENT,
     "sfl-v1, aflam by parameter": {"method.name": "sfl-v1"} | BY_PARAMETER,
     "sfl-v2, aflam by client": {"method.name": "sfl-v2"} | BY_CLIENT,

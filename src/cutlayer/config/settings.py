@@ -129,6 +129,11 @@ class MethodSettings(Section):
     weighting: Text = "size"
     decay: Share = 0.9
     cap: Annotated[float, Field(ge=1)] = 10.0
+    robust: Literal["median", "trimmed-mean", "krum"] | None = None
+    trim: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
+    global_optimizer: Literal["sgd", "adam", "yogi"] = "sgd"
+    global_lr: Positive | None = None
+    global_momentum: Share | None = None
     mu: NotNegative = 0.01
     order: Literal["step", "client"] = "step"
     server_lr: NotNegative | None = None
@@ -242,6 +247,14 @@ class AuditSettings(Section):
     canaries: Annotated[Count, Field(ge=100, le=100_000)] = 1000
 
 
+class FaultsSettings(Section):
+    """These settings have simulated clients fail, or attack."""
+
+    dropout: Share = 0.0
+    attackers: Whole = 0
+    attack: Literal["sign-flip", "label-flip", "noise"] = "sign-flip"
+
+
 class ReportSettings(Section):
     sensitivity: Annotated[float, Field(gt=0, lt=1)] | None = None
 
@@ -262,6 +275,7 @@ class Experiment(Section):
     link: LinkSettings = LinkSettings()
     privacy: PrivacySettings = PrivacySettings()
     audit: AuditSettings = AuditSettings()
+    faults: FaultsSettings = FaultsSettings()
     report: ReportSettings = ReportSettings()
     sites: SitesSettings = SitesSettings()
 

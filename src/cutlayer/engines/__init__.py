@@ -1,6 +1,7 @@
 """Engines compute what a method asks for, without knowing why. This module chooses among them."""
 
 from cutlayer.config import LinkSettings
+from cutlayer.engines.attacked import AttackedEngine
 from cutlayer.engines.batched import BatchedEngine
 from cutlayer.engines.batched.private import PrivateBatchedEngine
 from cutlayer.engines.batched.program import NotStackableError
@@ -43,4 +44,8 @@ def choose_engine(wanted: str, job: Job, settings: LinkSettings, secret: bool = 
                 f'train.engine: "batched" cannot run this model, as {reason}. Use "auto".'
             ) from reason
         engine.fallback = str(reason)
-    return DefendedEngine(engine) if settings.update_clip and not job.pooled else engine
+    if settings.update_clip and not job.pooled:
+        engine = DefendedEngine(engine)
+    # Last, since an attacker keeps to no clip.
+    alters = job.attack and job.attack.kind != "label-flip" and not job.pooled
+    return AttackedEngine(engine) if alters else engine

@@ -88,8 +88,8 @@ class Engine(ABC):
         }
 
 
-class DefendedEngine(Engine):
-    """This has every client clip its update and add noise to it, whichever engine trains it."""
+class AlteringEngine(Engine):
+    """This has clients alter their trained weights before they send them, whoever trained them."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine._job, engine.link)
@@ -98,25 +98,36 @@ class DefendedEngine(Engine):
     def visit(
         self, visits: Sequence[Visit], start: Start, correction: Correction | None = None
     ) -> Iterator[Trained]:
-        return self._defended(self._engine.visit(visits, start, correction), visits, start)
+        return self._each(self._engine.visit(visits, start, correction), visits, start)
 
     def interleave(
         self, visits: Sequence[Visit], front: Weights, server: Learner, lr_factor: float = 1.0
     ) -> Iterator[Trained]:
-        results = self._engine.interleave(visits, front, server, lr_factor)
-        return self._defended(results, visits, front)
+        return self._each(self._engine.interleave(visits, front, server, lr_factor), visits, front)
 
-    def _defended(
+    @abstractmethod
+    def _altered(self, visit: Visit, weights: Weights, before: Weights) -> Weights:
+        """Return what one client sends, given its trained weights and those it started from."""
+
+    def _each(
         self, results: Iterator[Trained], visits: Sequence[Visit], start: Start
     ) -> Iterator[Trained]:
-        keys, names = {v.client: v.key for v in visits}, self._job.partition.client.trainable
+        by_client = {visit.client: visit for visit in visits}
         for trained in results:
             for client, weights in trained.by_client():
-                own, before = {n: weights[n] for n in names}, starting_weights(start, client)
-                weights |= self.link.defences.defended_update(own, before, keys[client])
-                if self.link.listener:
-                    self.link.listener("update", copied(weights))
-                yield Trained([client], as_one_twin(weights))
+                sent = self._altered(by_client[client], weights, starting_weights(start, client))
+                yield Trained([client], as_one_twin(sent))
+
+
+class DefendedEngine(AlteringEngine):
+    """Every client clips its update, and adds noise to it."""
+
+    def _altered(self, visit: Visit, weights: Weights, before: Weights) -> Weights:
+        own = {name: weights[name] for name in self._job.partition.client.trainable}
+        weights |= self.link.defences.defended_update(own, before, visit.key)
+        if self.link.listener:
+            self.link.listener("update", copied(weights))
+        return weights
 
 
 def starting_weights(start: Start, client: str) -> Weights:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,11 @@ class Inheritance:
     accounts: Sequence[dict[str, Any]] = ()  # of the privacy that each spent, the oldest first
 
 
+class Attack(NamedTuple):
+    kind: str  # a value of `faults.attack`
+    clients: frozenset[str]
+
+
 @dataclass(frozen=True)
 class Job:
     network: Network
@@ -38,6 +43,7 @@ class Job:
     pooled: bool = False  # one client holds every row
     shares_server: bool = False  # all the clients train against one server part
     inherited: Inheritance = field(default_factory=Inheritance)
+    attack: Attack | None = None
 
     @property
     def device(self) -> torch.device:

@@ -19,7 +19,7 @@ from cutlayer.methods.aggregators import (
     WeightedSum,
     weighted_mean,
 )
-from cutlayer.methods.global_optimizers import GlobalOptimizer, GlobalSGD
+from cutlayer.methods.global_optimizers import GlobalOptimizer, GlobalSGD, as_set
 from cutlayer.methods.secure import SecureRound
 from cutlayer.models import Network, Partition, Weights
 from cutlayer.sampling import Visit
@@ -135,6 +135,10 @@ class Method:
     def weighting_under(self, experiment: Experiment) -> str:
         return (self.weighting or experiment.method.weighting) if self.aggregates else "size"
 
+    def global_optimizer_under(self, experiment: Experiment) -> GlobalOptimizer:
+        own = self.global_optimizer
+        return as_set(own, experiment.method) if self.aggregates else own
+
     def personal_tensors(
         self, state: State, context: Context, rounds: int
     ) -> Mapping[str, Weights]:
@@ -186,7 +190,7 @@ def aggregate(
     if (factor := context.coefficient_sum(combined.clients)) != 1:
         change = {name: tensor * factor for name, tensor in change.items()}
     slots = {n.removeprefix(_GLOBAL): t for n, t in state.server.items() if n.startswith(_GLOBAL)}
-    slots = context.method.global_optimizer.step(
+    slots = context.method.global_optimizer_under(context.experiment).step(
         {n: as_real(t) for n, t in weights.items()}, change, slots
     )
     model, server = weights | combined.buffers, {_GLOBAL + name: t for name, t in slots.items()}

@@ -7,8 +7,10 @@ from cutlayer.config import IN_MEMORY, Experiment, Fault
 from cutlayer.errors import InputError, unknown_choice
 from cutlayer.methods import aflam, creff, dsgd, fedavg, fedbn, fedprox, sequential, sfl_v2
 from cutlayer.methods.aggregators import Aggregator, EqualMean, WeightedMean
+from cutlayer.methods.global_optimizers import GlobalAdam, GlobalSGD, GlobalYogi
 from cutlayer.methods.method import Method
 from cutlayer.methods.own import own_method
+from cutlayer.methods.robust import ROBUST
 from cutlayer.methods.secure_checks import require_enough_sites, secure_fault, secure_notes
 from cutlayer.user_code import file_in
 
@@ -18,6 +20,9 @@ METHODS = {
     "sfl-v2": sfl_v2.SFL_V2,
     "fedavg": fedavg.FEDAVG,
     "fedprox": fedprox.FEDPROX,
+    "fedavgm": replace(fedavg.FEDAVG, global_optimizer=GlobalSGD(momentum=0.9)),
+    "fedadam": replace(fedavg.FEDAVG, global_optimizer=GlobalAdam()),
+    "fedyogi": replace(fedavg.FEDAVG, global_optimizer=GlobalYogi()),
     "fedbn": fedbn.FEDBN,
     "creff": creff.CREFF,
     "aflam": replace(fedavg.FEDAVG, weighting="aflam-parameter"),
@@ -50,7 +55,15 @@ def method_named(name: str) -> Method:
 
 
 def aggregator_of(method: Method, experiment: Experiment) -> Aggregator:
-    return AGGREGATORS[method.weighting_under(experiment)](experiment.method)
+    weighted, robust = AGGREGATORS[method.weighting_under(experiment)], experiment.method.robust
+    if not (robust and method.aggregates):
+        return weighted(experiment.method)
+    if weighted not in (WeightedMean, EqualMean):
+        raise InputError(
+            f"method.robust counts every client alike, so it cannot take the weighting "
+            f"{method.weighting_under(experiment)!r}. Keep one."
+        )
+    return ROBUST[robust](experiment.method)
 
 
 def require_secure(method: Method, experiment: Experiment) -> list[str]:
@@ -69,6 +82,8 @@ def method_faults(experiment: Experiment) -> Iterator[Fault]:
             method = method_named(experiment.method.name)
             aggregator = AGGREGATORS.get(method.weighting_under(experiment), WeightedMean)
             aggregates = method.aggregates
+            if experiment.method.robust and method.weighting_under(experiment) in AGGREGATORS:
+                aggregator = type(aggregator_of(method, experiment))
             if fault := secure_fault(method, aggregator, experiment):
                 yield Fault((), fault)
     except InputError as error:

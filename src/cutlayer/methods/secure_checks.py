@@ -26,6 +26,10 @@ def secure_fault(
         reason = f"under {name} the coordinator collects each client's own tensors. Use fedavg."
     elif method.query:
         reason = f"under {name} the coordinator reads an answer from each client. Use fedavg."
+    elif experiment.method.robust:
+        reason = "method.robust needs single updates, and only their sum is seen."
+    elif experiment.faults.dropout or experiment.faults.attackers:
+        reason = "simulated faults would change a sum's members and its noise. Leave [faults] out."
     elif aggregator.combine not in (WeightedMean.combine, AflamWeighting.combine):
         reason = f"the weighting {weighting!r} needs single updates, and only their sum is seen."
     elif issubclass(aggregator, AflamByClient) and method.placement is Placement.SPLIT:

@@ -30,7 +30,7 @@ def adds_up(method: Method, experiment: Experiment) -> bool:
         and train.local_steps == 1
         and not (train.clip_norm or experiment.link.update_clip or method.personal)
         and method.placement is Placement.WHOLE
-        and method.global_optimizer == GlobalSGD()
+        and method.global_optimizer_under(experiment) == GlobalSGD()
         and type(aggregator_of(method, experiment)) in (WeightedMean, EqualMean)
     )
 

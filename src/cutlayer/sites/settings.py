@@ -59,6 +59,8 @@ def sites_faults(experiment: Experiment) -> Iterator[Fault]:
         yield Fault((), f"method.name: {name!r:.200}{only}. Real sites run {', '.join(able)}.")
         return
     yield from settings_faults(experiment)
+    if experiment.faults.dropout or experiment.faults.attackers:
+        yield Fault((), "[faults] is for simulations. Real sites are not made to fail or attack.")
     if METHODS[name].personal and experiment.train.output != "last":
         yield Fault((), f'train.output: at real sites, {name} has a whole model only at "last".')
 

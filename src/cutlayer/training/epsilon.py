@@ -120,6 +120,10 @@ def _obstacle(trainer: Trainer) -> str | None:
             "batch-norm statistics, or other buffers, come from the data and are sent with no "
             "noise. Use a model with group or layer norm."
         )
+    if trainer.experiment.method.robust:
+        return "only a mean is accounted for, which method.robust replaces."
+    if trainer.experiment.faults.dropout or job.attack:
+        return "simulated faults change how much noise the average has."
     if type(trainer.context.aggregator) not in (WeightedMean, EqualMean):
         return (
             "only a mean with fixed weights is accounted for, and adaptive weights follow the "

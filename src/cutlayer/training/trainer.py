@@ -21,6 +21,7 @@ from cutlayer.training.checkpoint import Progress, SaveTimer
 from cutlayer.training.dp_sgd.calibration import Mechanisms, private_plan, shares_noise
 from cutlayer.training.early_stopping import is_out_of_patience, judged, monitored_metric
 from cutlayer.training.evaluation import Evaluation
+from cutlayer.training.faults import reporting, with_attackers
 from cutlayer.training.inputs import Inputs
 from cutlayer.training.jobs import federation_for, require_memory, uncut_job, under_method
 from cutlayer.training.small_tables import small_table_defaults
@@ -47,7 +48,8 @@ class Trainer:
         if rows.tables:
             defaults = small_table_defaults(experiment, sum(rows.sizes.values()))
             experiment = experiment.changed(defaults)
-        return cls.on(method, *under_method(method, *uncut_job(experiment, rows, inputs)))
+        experiment, job = uncut_job(experiment, rows, inputs)
+        return cls.on(method, *under_method(method, experiment, with_attackers(experiment, job)))
 
     @classmethod
     def on(
@@ -95,7 +97,8 @@ class Trainer:
         return ended or is_out_of_patience(train, progress)
 
     def visits(self, index: int) -> list[Visit]:
-        return (self.plan.pooled_visits if self.job.pooled else self.plan.visits)(index)
+        visits = (self.plan.pooled_visits if self.job.pooled else self.plan.visits)(index)
+        return reporting(visits, self.experiment.faults.dropout)
 
     def start(self, model: Weights | None = None) -> Progress:
         """Return the run before its first round, from the model's weights or from these."""

@@ -35,6 +35,8 @@ class Audit(Analysis):
         faults = [f"audit.attacks: {name} needs {why}." for name, why in reasons.items() if why]
         if faults and (audit.attacks or len(faults) == len(reasons)):
             raise InputError(*faults)
+        if trainer.experiment.faults.dropout or trainer.job.attack:
+            raise InputError("The audit attacks clients that report honestly. Leave [faults] out.")
         if audit.batch_size == 1 and trainer.job.network.has_batch_norm:
             raise InputError("audit.batch_size: a model with batch norm needs at least 2.")
         if audit.scalings and trainer.experiment.privacy.secure_aggregation:

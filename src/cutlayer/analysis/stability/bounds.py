@@ -15,6 +15,7 @@ from cutlayer.errors import InputError
 from cutlayer.methods import fedavg, sequential
 from cutlayer.methods.aggregators import EqualMean, WeightedMean
 from cutlayer.methods.global_optimizers import GlobalSGD
+from cutlayer.methods.robust import Robust
 from cutlayer.models import Weights
 from cutlayer.training import Findings, TrainedRun, Trainer
 
@@ -224,6 +225,12 @@ def _outside_the_theory(trainer: Trainer) -> str | None:
     known = method.round in (fedavg.train_round, sequential.train_round)
     if not known or trainer.job.update.transforms or method.global_optimizer != GlobalSGD():
         return f"No bound is known for {trainer.experiment.method.name}."
+    if method.global_optimizer_under(trainer.experiment) != GlobalSGD():
+        return "The bounds are for a plain average, without a global optimiser."
+    if isinstance(trainer.context.aggregator, Robust):
+        return "The bounds are for a mean, which method.robust replaces."
+    if trainer.experiment.faults.dropout or trainer.job.attack:
+        return "The bounds are for clients that all report, and honestly."
     if link.update_clip or (trainer.job.partition.is_split and link.changes_the_cut):
         return "The bounds are for exact gradients, which this link changes."
     if type(trainer.context.aggregator) not in (WeightedMean, EqualMean):

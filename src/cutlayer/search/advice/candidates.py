@@ -96,7 +96,8 @@ class _SetupFinder:
             or experiment.link.update_clip
         )
         update, weighting = method.client_update(experiment), method.weighting_under(experiment)
-        return method.round, update, weighting, method.global_optimizer, cut_counts and one.cost.cut
+        optimizer = method.global_optimizer_under(experiment)
+        return method.round, update, weighting, optimizer, cut_counts and one.cost.cut
 
     def _fitting(self, method: Method, settings: dict[str, Any]) -> Iterator[RoundSetup]:
         if not method.runs_at_sites:

@@ -13,6 +13,7 @@ from cutlayer.engines import Engine, Job, choose_engine
 from cutlayer.engines.eager import EagerEngine
 from cutlayer.errors import InputError
 from cutlayer.training import Inputs, Trainer
+from cutlayer.training.faults import with_attackers
 from cutlayer.training.jobs import federation_for, uncut_job, under_method
 from cutlayer.training.small_tables import small_table_defaults
 
@@ -52,6 +53,7 @@ class ValidationFolds:
             defaults = small_table_defaults(experiment, sum(rows.sizes.values()))
             experiment = experiment.changed(defaults)
         experiment, job = uncut_job(experiment, rows, self._inputs)
+        job = with_attackers(experiment, job)
         clients = {
             name: Client(own.train, np.zeros(0, np.int64), own.validation, own.first_row)
             for name, own in job.federation.clients.items()
