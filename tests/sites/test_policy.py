@@ -119,7 +119,9 @@ def test_a_withheld_column_is_not_summarised_whatever_the_coordinator_calls_it(t
 
 
 def words_alone(name, table):
-    return [[row[0], row[1], *row[-3:]] for row in with_secrets(name, table)]
+    """The first patient's diagnosis and town are nobody else's, as a header's names would be."""
+    header, first, *rest = ([*row[:2], row[-3], row[-1]] for row in with_secrets(name, table))
+    return [header, [first[0], "Huntington", "Zug", first[3]], *rest]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +130,7 @@ def words_alone(name, table):
         ({"data.header": True}, with_secrets),
         ({"data.separator": ";"}, with_secrets),
         ({}, words_alone),
-        ({"data.label": "well"}, words_alone),
+        ({"data.label": "ill"}, words_alone),
     ],
 )
 def test_a_first_row_is_not_sent_as_a_header(asked, table):
