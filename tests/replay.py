@@ -205,6 +205,7 @@ class Replay:
         return model
 
     def batch(self, visit, step):
+        self.counted = visit.client if self.train.logit_adjustment == "local" else "pooled"
         return [column[visit.batches[step]] for column in self.data[visit.client]]
 
     @staticmethod
@@ -220,6 +221,9 @@ class Replay:
         if self.train.loss == "mse":
             losses = ((output - y) ** 2 / 2).sum(dim=1)
         else:
+            if self.train.logit_adjustment:
+                counts = self.data[self.counted][1].bincount(minlength=output.shape[1]).double() + 1
+                output = output + (counts / counts.sum()).log()
             losses = functional.cross_entropy(output, y, reduction="none")
         self.losses.append(losses.detach())
         return losses.mean()

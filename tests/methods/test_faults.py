@@ -43,6 +43,7 @@ def test_noise_is_five_times_as_long_as_the_true_change_and_unlike_it():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
+        ({"train.logit_adjustment": "local", "privacy.epsilon": 1}, "counted from the rows"),
         ({"faults.attackers": 9}, "only 5 clients"),
         ({"method.robust": "krum", "method.name": "aflam"}, "counts every client alike"),
         ({"method.robust": "median", "privacy.secure_aggregation": True}, "needs single updates"),
@@ -61,3 +62,9 @@ def test_noise_on_updates_gives_no_epsilon_for_another_average(settings):
     noise = {"link.update_clip": 1.0, "link.update_noise": 1.0}
     privacy = train(FEDAVG | noise | settings, seeded(small_mlp), sites()).summary["privacy"]
     assert privacy["epsilon"] is None
+
+
+def test_only_classes_have_logits_to_adjust():
+    data = {name: (x, x[:, :3]) for name, (x, _) in sites().items()}
+    with pytest.raises(cutlayer.InputError, match="one class for each row"):
+        train({"train.logit_adjustment": "local", "train.loss": "mse"}, seeded(small_mlp), data)

@@ -48,6 +48,11 @@ VARIANTS = {
     "median of four": EVERYONE | {"method.name": "sfl-v2", "method.robust": "median"},
     "trimmed mean": EVERYONE | {"method.name": "fedadam", "method.robust": "trimmed-mean"},
     "krum": EVERYONE | {"method.name": "sfl-v1", "method.robust": "krum"},
+    **{
+        f"{name}, {kind} logits": {"method.name": name, "train.logit_adjustment": kind}
+        for name in ("aflam", "sfl-v2", "central")
+        for kind in ("global", "local")
+    },
     "attacked": EVERYONE | {"method.name": "fedavg", "faults.attackers": 1},
     "krum, attacked": EVERYONE
     | {"method.name": "fedprox", "method.robust": "krum", "faults.attackers": 1},

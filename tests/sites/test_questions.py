@@ -156,3 +156,18 @@ def test_pretrained_models_train_on_texts(kind, settings):
             for line in sent_by("bo")
             if line["kind"] == "update" and "name" in line
         )
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("global", {}),
+        ("local", {}),
+        ("local", {"method.name": "sfl-v2"}),
+        ("global", SECURE | {"method.name": "sfl-v1"}),
+    ],
+    ids=str,
+)
+def test_logit_adjustment(kind, settings):
+    with clinics(settings | {"train.logit_adjustment": kind}) as parties:
+        assert_same(parties.train().state_dict(), parties.simulated().state_dict(), 1e-8)

@@ -169,6 +169,7 @@ class TrainSettings(Section):
     loss: Text = "cross-entropy"
     label_smoothing: Share = 0.0
     class_weights: Literal["balanced"] | list[Positive] | None = None
+    logit_adjustment: Literal["global", "local"] | None = None
     sampling: Literal["uniform", "size"] = "uniform"
     aggregation: Literal["renormalised", "partial", "unbiased"] = "renormalised"
     output: Literal["last", "mean", "weighted", "best"] = "last"

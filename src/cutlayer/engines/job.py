@@ -15,6 +15,8 @@ from cutlayer.models import Network, Partition, Weights, first_twin
 from cutlayer.sampling import Visit, draws
 from cutlayer.sampling.draws import Indices
 from cutlayer.tasks import OutputBatch, Scores, Task
+from cutlayer.tasks.classification import Classification
+from cutlayer.tasks.task import Loss
 
 _SCORING_BATCH_BYTES = 16_000_000
 
@@ -44,10 +46,25 @@ class Job:
     shares_server: bool = False  # all the clients train against one server part
     inherited: Inheritance = field(default_factory=Inheritance)
     attack: Attack | None = None
+    adjusts_locally: bool = False  # each client's logits, by its own class counts
 
     @property
     def device(self) -> torch.device:
         return self.network.device
+
+    def loss_of(self, client: str) -> Loss:
+        """Return what a client's steps descend."""
+        if self.pooled or not self.adjusts_locally:
+            return self.task.loss
+        if client not in self._own_losses:
+            labels, own = self.federation.labels, self.federation.clients[client]
+            assert isinstance(self.task, Classification) and labels is not None
+            self._own_losses[client] = self.task.adjusted_to(labels[own.train]).loss
+        return self._own_losses[client]
+
+    @cached_property
+    def _own_losses(self) -> dict[str, Loss]:
+        return {}
 
     def exchanged(self, weights: Weights) -> Weights:
         """Select the tensors that go to a client before its visit, and come back after it."""

@@ -235,7 +235,10 @@ class Step:
             gradients += yield from self._receive(edge, _GRADIENTS)
         if not stage.outgoing:
             y = self._y if self._has_rows else self._inbox.pop("labels")
-            loss, rows = self._job.task.loss, len(self._visit.batches[self._index])
+            loss, rows = (
+                self._job.loss_of(self._visit.client),
+                len(self._visit.batches[self._index]),
+            )
             if loss.draws:
                 self._masks.seed("the loss")
             outputs = loss.terms(self._job.network.output_tree(outputs), y, rows)

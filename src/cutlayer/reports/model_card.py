@@ -169,6 +169,10 @@ def _limits(experiment: Experiment, description: _Json) -> Iterator[str]:
                 else "the mean."
             )
         )
+    if experiment.train.logit_adjustment:
+        limits.append(
+            "Its probabilities are those of a population whose classes are equally common."
+        )
     if experiment.train.class_weights or experiment.train.label_smoothing:
         limits.append("Class weights or label smoothing in training distort the probabilities.")
     if description["task"] == "survival":

@@ -61,6 +61,14 @@ def sites_faults(experiment: Experiment) -> Iterator[Fault]:
     yield from settings_faults(experiment)
     if experiment.faults.dropout or experiment.faults.attackers:
         yield Fault((), "[faults] is for simulations. Real sites are not made to fail or attack.")
+    at_server = METHODS[name].placement.is_split and not experiment.model.tail
+    is_local = experiment.train.logit_adjustment == "local"
+    if is_local and at_server and experiment.privacy.secure_aggregation:
+        yield Fault(
+            (),
+            'train.logit_adjustment: under "local" the server needs each site\'s class counts, '
+            'which secure aggregation hides. Use "global", or set model.tail.',
+        )
     if METHODS[name].personal and experiment.train.output != "last":
         yield Fault((), f'train.output: at real sites, {name} has a whole model only at "last".')
 

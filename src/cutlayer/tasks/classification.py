@@ -101,6 +101,7 @@ class Classification(Task):
     private_columns = ("label", "hit", "margin", "log odds")
 
     one_logit: bool = False
+    log_prior: Sequence[float] | None = None  # added to the logits in training alone
     reduction: str = "mean"  # of weighted rows, whose mean divides by the batch's weights
 
     def __str__(self) -> str:
@@ -109,16 +110,24 @@ class Classification(Task):
     @cached_property
     def loss(self) -> Loss:
         """Smooth and weigh in training alone, so that scores stay comparable."""
-        if self.smoothing or self.class_weights:
+        if self.smoothing or self.class_weights or self.log_prior:
             return Loss(_cross_entropy, self._weighted)
         # The fast engine recognises `CROSS_ENTROPY`, and takes it for a logit for each class.
         return Loss(_cross_entropy) if self.one_logit else self.losses[self.loss_name]
 
     def _weighted(self, output: Tensor, targets: Tensor) -> Tensor:
         weight = output.new_tensor(self.class_weights) if self.class_weights else None
+        if self.log_prior:
+            logits = with_zero_logit(output.reshape(len(targets), -1))
+            output = logits + logits.new_tensor(self.log_prior)
         return _cross_entropy(
             output, targets, weight=weight, label_smoothing=self.smoothing, reduction=self.reduction
         )
+
+    def adjusted_to(self, labels: NpArray) -> Self:
+        """Adjust the logits by log π, where π is each class's rows plus one (Menon et al. 2021)."""
+        counts = np.bincount(labels, minlength=len(self.classes)) + 1
+        return replace(self, log_prior=np.log(counts / counts.sum()).tolist())
 
     def row_by_row(self) -> Self:
         return replace(self, reduction="none")

@@ -134,6 +134,8 @@ def _obstacle(trainer: Trainer) -> str | None:
     train = trainer.experiment.train
     if train.output == "best" or train.patience:
         return "the round is chosen by validation scores, which have no noise."
+    if train.logit_adjustment == "global":
+        return "the global logit adjustment is counted from the rows, with no noise."
     if train.class_weights == "balanced":
         return (
             "balanced class weights are counted from the rows, with no noise. Give them as a list."

@@ -120,7 +120,7 @@ def _errors(trainer: Trainer, folds: list[Federation], most: int) -> dict[tuple[
 
 def _error(task: Task, scores: Scores) -> float:
     """Return the loss, which is steadiest. It is unweighted, so it cannot judge class weights."""
-    if not task.class_weights:
+    if not (task.class_weights or getattr(task, "log_prior", None)):
         return float(scores.losses.mean())
     score = task.measure(scores)[task.preferred_metrics(True)[0]]
     return np.nan if score is None else 1 - score

@@ -21,6 +21,7 @@ from cutlayer.training.alignment import aligned, weights_notes
 from cutlayer.training.compatibility import fit_model, fit_task
 from cutlayer.training.dp_sgd import under_dp_sgd
 from cutlayer.training.inputs import Inputs
+from cutlayer.training.logit_adjustment import with_logit_adjustment
 from cutlayer.training.machine import pick_device
 from cutlayer.training.texts import tokenised, with_task, with_token_rows
 
@@ -61,7 +62,7 @@ def uncut_job(experiment: Experiment, rows: Federation, inputs: Inputs) -> tuple
         raise InputError(*(own.replace("model.weights:", key) for own in error.faults)) from error
     task, rows = fit_task(train, network, rows, inputs)
     job = Job(network, Partition.uncut(network), rows, task, plain_update(experiment))
-    job = replace(job, inherited=inherited)
+    job = with_logit_adjustment(experiment, replace(job, inherited=inherited))
     return experiment.model_copy(
         update={"data": rows.settings, "model": model, "train": train}
     ), job

@@ -37,6 +37,11 @@ class Audit(Analysis):
             raise InputError(*faults)
         if trainer.experiment.faults.dropout or trainer.job.attack:
             raise InputError("The audit attacks clients that report honestly. Leave [faults] out.")
+        if trainer.job.adjusts_locally:
+            raise InputError(
+                "The audit's attacker has one loss for all clients, so train.logit_adjustment = "
+                '"local" would make its attacks look weaker than they are. Audit with "global".'
+            )
         if audit.batch_size == 1 and trainer.job.network.has_batch_norm:
             raise InputError("audit.batch_size: a model with batch norm needs at least 2.")
         if audit.scalings and trainer.experiment.privacy.secure_aggregation:

@@ -149,8 +149,8 @@ class GraphTrainer:
             return backpropagate(terms, [torch.full_like(terms, 1 / rows)], leaves)
         tree = self._job.network.output_tree
         each = [
-            loss.terms(tree(_picked(given, at)), _picked(y, at), rows)
-            for at in range(len(tape.visits))
+            self._job.loss_of(visit.client).terms(tree(_picked(given, at)), _picked(y, at), rows)
+            for at, visit in enumerate(tape.visits)
         ]
         stats.add_losses(torch.cat(each[::twins]).detach())
         total = torch.stack([own.mean() for own in each]).sum()

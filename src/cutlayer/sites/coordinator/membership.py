@@ -138,6 +138,9 @@ class Membership:
         train, job, own = trainer.experiment.train, trainer.job, _mechanisms(trainer).get(name)
         terms = {
             "class_weights": job.task.class_weights if train.class_weights == "balanced" else None,
+            "log_prior": getattr(job.task, "log_prior", None)
+            if train.logit_adjustment == "global"
+            else None,
             "private": own and PrivateTerms(lr=train.first_lr, **asdict(own)),
             "settled": self._settled or None,
             "continues": True if trainer.experiment.model.start_from else None,

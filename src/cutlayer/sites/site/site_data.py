@@ -18,6 +18,7 @@ from cutlayer.sites.policy import Policy
 from cutlayer.sites.secure.summaries import outline_of
 from cutlayer.sites.transport.messages import MOST_ROWS, Offer, Targets, Terms
 from cutlayer.sites.transport.wire import RefusalError
+from cutlayer.tasks.classification import Classification
 from cutlayer.training import Inputs
 from cutlayer.training.checkpoint import digest_of
 
@@ -126,7 +127,11 @@ def with_terms(terms: Terms, federation: Federation) -> Federation:
 
 
 def with_class_weights(terms: Terms, job: Job) -> Job:
-    """Take the weights that balance all the sites' rows, in place of those for this site's own."""
+    """Take the weights and the prior of all the sites' rows, in place of this site's own."""
+    if terms.log_prior and isinstance(job.task, Classification) and job.task.log_prior:
+        if len(terms.log_prior) != len(job.task.log_prior):
+            raise RefusalError("sent a prior that does not fit the classes")
+        job = replace(job, task=replace(job.task, log_prior=terms.log_prior))
     if terms.class_weights is None:
         return job
     if len(terms.class_weights) != len(job.task.class_weights or ()):

@@ -177,6 +177,7 @@ class Terms(Message):
     form: Form | None
     encoding: Encoding | None
     class_weights: list[Annotated[float, Field(ge=0)]] | None = _LATER  # if they are balanced
+    log_prior: list[float] | None = _LATER  # under global logit adjustment
     private: PrivateTerms | None = _LATER
     settled: dict[str, JsonValue] | None = _LATER  # defaults that follow from all the sites' rows
     continues: Literal[True] | None = _LATER  # it starts from an earlier run's model
