@@ -30,7 +30,7 @@ def _query(experiment: Experiment, job: Job) -> ClassGradients:
     if job.task.loss is not CROSS_ENTROPY:
         raise InputError(
             'method.name: creff needs classes, and train.loss = "cross-entropy". It takes one '
-            "class for each row and a logit for each class, with no smoothing, weights or adjustment."
+            "class for each row and a logit for each class, with no change to that loss."
         )
     return ClassGradients.of(experiment, job.network)
 
