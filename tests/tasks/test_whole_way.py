@@ -24,6 +24,11 @@ MEASURES = {
     "own of trees": "loss",
 }
 QUIET = {"report": False, "progress": False}
+# These take the plain loop's change through one step of a global optimiser, with this v.
+FIRST_SQUARES = {
+    "fedadam": lambda change: 0.99e-6 + 0.01 * change**2,
+    "fedyogi": lambda change: 1e-6 - 0.01 * change**2 * (1e-6 - change**2).sign(),
+}
 each_task = pytest.mark.parametrize("name", MEASURES)
 
 
@@ -32,8 +37,14 @@ def test_every_method_is_a_plain_loop_for_one_client(name):
     case, settings = CASES[name], {"train.batch_size": "full", "train.rounds": 1}
     expected = plain_loop(case.model(), case.sites(20)["a"], case.plain, settings).state_dict()
     built = case.trainer(settings | {"method.mu": 0})
-    for key in sorted(METHODS.keys() - {"creff", "fedbn"}):
+    for key in sorted(METHODS.keys() - {"creff", "fedbn", *FIRST_SQUARES}):
         assert_same(trained_again(built, {"method.name": key}), expected)
+    for key, square in FIRST_SQUARES.items():
+        stepped = dict(expected)
+        for tensor, start in case.model().named_parameters():
+            change = expected[tensor] - start.detach()
+            stepped[tensor] = start.detach() + 0.001 * change / (square(change).sqrt() + 0.001)
+        assert_same(trained_again(built, {"method.name": key}), stepped)
 
 
 @each_task
