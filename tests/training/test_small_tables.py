@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 
 import cutlayer
 from cutlayer.config import load_grid, read_toml, validate
-from cutlayer.training import Inputs, Trainer, trainer
+from cutlayer.training import Inputs, Trainer, jobs
 from cutlayer.training.small_tables import small_table_defaults
 from tests.helpers import assert_same
 
@@ -37,7 +37,7 @@ def test_the_decay_is_stored_and_an_older_run_resumes_without_it(monkeypatch):
     new = cutlayer.run(settings, **QUIET)
     assert read_toml(new.folder / "experiment.toml")["train"]["weight_decay"] == 0.09
     with monkeypatch.context() as patch:
-        patch.setattr(trainer, "small_table_defaults", lambda *_: {})
+        patch.setattr(jobs, "small_table_defaults", lambda *_: {})
         cutlayer.run(settings | {"train.rounds": 1}, out="old", **QUIET)
     resumed = cutlayer.run(settings, out="old", resume=True, **QUIET)
     without = cutlayer.run(settings | {"train.weight_decay": 0.0}, **QUIET)

@@ -280,6 +280,11 @@ class Experiment(Section):
     report: ReportSettings = ReportSettings()
     sites: SitesSettings = SitesSettings()
 
+    @property
+    def has_private_noise(self) -> bool:
+        """Tell whether DP-SGD or noise on the updates is asked for."""
+        return self.privacy.uses_dp_sgd or bool(self.link.update_noise)
+
     def changed(self, settings: Mapping[str, Any]) -> Self:
         """Return a copy with other values under these dotted keys. They are not checked."""
         updates: dict[str, Any] = {}

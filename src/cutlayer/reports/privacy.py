@@ -116,10 +116,9 @@ def _promise(record: Record) -> Iterator[str]:
 
 def _released(privacy: Mapping[str, Any]) -> list[list[str]]:
     rows = [["What leaves each site", "Its protection", "Inside the guarantee?"]]
+    has_epsilon_alone = "all_runs" in privacy and privacy.get("epsilon_alone")
+    is_void = privacy["epsilon"] is None and not has_epsilon_alone
     for one in privacy["releases"]:
-        is_void = privacy["epsilon"] is None and not (
-            "all_runs" in privacy and privacy.get("epsilon_alone")
-        )
         cover = "No" if is_void else _COVERS[one["cover"]]
         rows.append([one["what"].capitalize(), one["protection"].capitalize(), cover])
     return rows

@@ -27,7 +27,7 @@ def aligned(
     ):
         was = earlier.summary.get("task") or ("classification" if earlier.classes else "regression")
         raise fault(f"the task of {earlier.path} is {was}, and this run's is {task}.")
-    encoding = earlier.recipe.encoding if earlier.recipe else None
+    encoding = earlier.encoding
     if bool(encoding) != bool(federation.tables):
         raise fault(f"only one of {earlier.path} and this run is on a table of features.")
     if encoding:
@@ -77,7 +77,7 @@ def _with_encoding(
     form, own = federation.form, federation.encoding
     assert form
     assert own
-    if federation.settings.schema and not _is_same(own, encoding):
+    if federation.settings.schema and not own.is_same(encoding):
         raise fault(
             f"data.schema gives another encoding than {earlier.path} had. Use that run's schema, "
             "or leave data.schema out."
@@ -140,11 +140,6 @@ def _changes(part: Examples, encoding: Encoding) -> Iterator[str]:
                     f"{len(new):,} cell(s) of {name!r} have a category that the earlier model does "
                     f"not know, and count as none of its own: {listing(sorted(new.unique()), 5)}."
                 )
-
-
-def _is_same(first: Encoding, second: Encoding) -> bool:
-    """Compare two encodings, whose columns' order is their features'."""
-    return first == second and list(first.columns) == list(second.columns)
 
 
 def weights_notes(experiment: Experiment, federation: Federation) -> Iterator[str]:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from cutlayer.config import IN_MEMORY, Experiment, load_grid
 from cutlayer.data.tables.cells import fold
+from cutlayer.data.tables.encoding import Encoding
 from cutlayer.data.unlabelled import Recipe
 from cutlayer.engines.job import Inheritance
 from cutlayer.errors import InputError
@@ -42,6 +43,10 @@ class EarlierRun:
     @property
     def classes(self) -> list[Any]:
         return list(self.summary["classes"])
+
+    @property
+    def encoding(self) -> Encoding | None:
+        return self.recipe.encoding if self.recipe else None
 
     def taken_over(self, experiment: Experiment) -> Experiment:
         """Fill in the model's settings that the experiment does not give."""

@@ -31,7 +31,7 @@ def require_accountant(trainer: Trainer) -> None:
 def privacy_of(trainer: Trainer, rounds: int, kept_to_the_plan: bool) -> dict[str, Any] | None:
     """Return the summary's `privacy`, or None for a run with no protection."""
     experiment, privacy = trainer.experiment, trainer.experiment.privacy
-    if not (privacy.uses_dp_sgd or privacy.secure_aggregation or experiment.link.update_noise):
+    if not (experiment.has_private_noise or privacy.secure_aggregation):
         return None
     releases = releases_of(trainer)
     if privacy.uses_dp_sgd:

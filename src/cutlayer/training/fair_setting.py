@@ -62,7 +62,7 @@ def trained_fairly(trainer: Trainer, most_rounds: int | None = None) -> Fair:
     if train.output == "best" or train.patience:
         chosen_by = "validation rows"
     # Every training spends privacy, and so would a choice that is made by the training rows.
-    elif not (experiment.privacy.uses_dp_sgd or experiment.link.update_noise):
+    elif not experiment.has_private_noise:
         folds = list(_folds(trainer.job.federation, experiment.seed))
         if errors := _errors(trainer, folds, rounds):
             best = min(errors.values())

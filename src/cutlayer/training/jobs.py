@@ -20,14 +20,25 @@ from cutlayer.models.tensors import named_tensors
 from cutlayer.training.alignment import aligned, weights_notes
 from cutlayer.training.compatibility import fit_model, fit_task
 from cutlayer.training.dp_sgd import under_dp_sgd
+from cutlayer.training.faults import with_attackers
 from cutlayer.training.inputs import Inputs
 from cutlayer.training.logit_adjustment import with_logit_adjustment
 from cutlayer.training.machine import pick_device
+from cutlayer.training.small_tables import small_table_defaults
 from cutlayer.training.texts import tokenised, with_task, with_token_rows
 
 # The old and new state, a working copy, its gradient, its change and the sum of changes.
 _MODEL_COPIES = 6
 _BYTES_PER_PLANNED_STEP = 150
+
+
+def simulated_job(experiment: Experiment, inputs: Inputs, fold: int = 0) -> tuple[Experiment, Job]:
+    """Read every client's rows and build the model, in a job that has no method yet."""
+    experiment, rows = federation_for(experiment, inputs, fold)
+    if rows.tables:
+        experiment = experiment.changed(small_table_defaults(experiment, sum(rows.sizes.values())))
+    experiment, job = uncut_job(experiment, rows, inputs)
+    return experiment, with_attackers(experiment, job)
 
 
 def federation_for(

@@ -21,10 +21,9 @@ from cutlayer.training.checkpoint import Progress, SaveTimer
 from cutlayer.training.dp_sgd.calibration import Mechanisms, private_plan, shares_noise
 from cutlayer.training.early_stopping import is_out_of_patience, judged, monitored_metric
 from cutlayer.training.evaluation import Evaluation
-from cutlayer.training.faults import reporting, with_attackers
+from cutlayer.training.faults import reporting
 from cutlayer.training.inputs import Inputs
-from cutlayer.training.jobs import federation_for, require_memory, uncut_job, under_method
-from cutlayer.training.small_tables import small_table_defaults
+from cutlayer.training.jobs import require_memory, simulated_job, under_method
 
 Metrics = dict[str, Any]  # a line of `metrics.jsonl`
 # It is given a state and a round's index, and returns the visits that it made and the new state.
@@ -44,12 +43,7 @@ class Trainer:
     def of(cls, experiment: Experiment, inputs: Inputs) -> Self:
         """Read the data and build the model. Call this inside `machine.repeatable`."""
         method = inputs.method_of(experiment)
-        experiment, rows = federation_for(experiment, inputs)
-        if rows.tables:
-            defaults = small_table_defaults(experiment, sum(rows.sizes.values()))
-            experiment = experiment.changed(defaults)
-        experiment, job = uncut_job(experiment, rows, inputs)
-        return cls.on(method, *under_method(method, experiment, with_attackers(experiment, job)))
+        return cls.on(method, *under_method(method, *simulated_job(experiment, inputs)))
 
     @classmethod
     def on(

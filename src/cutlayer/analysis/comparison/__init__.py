@@ -80,7 +80,7 @@ class Comparison(Analysis):
 
 
 def _caveats(experiment: Experiment) -> Iterator[str]:
-    if experiment.privacy.uses_dp_sgd or experiment.link.update_noise:
+    if experiment.has_private_noise:
         yield (
             "No arm of the comparison is tuned, since every further training would add to the ε. "
             "So a gain may only show that the run's setting suits a small site badly."

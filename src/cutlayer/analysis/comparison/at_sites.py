@@ -82,7 +82,7 @@ class _AtCoordinator(Analysis):
     leaves_out: bool
 
     def is_done(self, experiment: Experiment, summary: dict[str, Any]) -> bool:
-        if self.asked and not _has_noise(experiment):
+        if self.asked and not experiment.has_private_noise:
             return "consortium" in summary
         return "analyses" not in summary or self.name in summary["analyses"]
 
@@ -91,7 +91,7 @@ class _AtCoordinator(Analysis):
         if not _is_wanted(self.asked, job) or len(job.federation.clients) < 2:
             needs = "data.compare needs two sites, with held-out rows of classes or numbers."
             return Findings({}, notes + [needs] * bool(self.asked))
-        if _has_noise(trainer.experiment):
+        if trainer.experiment.has_private_noise:
             return Findings({}, [*notes, _UNDER_NOISE])
         sites, train = cast(_Sites, trainer.engine), trainer.experiment.train
         together = trainer.evaluation(run.progress).by_client("holdout")
@@ -117,10 +117,6 @@ class _AtCoordinator(Analysis):
         )
         results["sites"] = [own for own in results["sites"] if sites.shows_scores(own["name"])]
         return Findings({"consortium": results}, [*notes, _NOT_POOLED, _UNPAIRED])
-
-
-def _has_noise(experiment: Experiment) -> bool:
-    return experiment.privacy.uses_dp_sgd or bool(experiment.link.update_noise)
 
 
 class _Unpaired(Bootstrapped):

@@ -98,6 +98,10 @@ class Encoding(FrozenModel):
                 features.append(Feature(name, "missing"))
         return features
 
+    def is_same(self, other: Self) -> bool:
+        """Compare the columns' order too, which is the features'."""
+        return self == other and list(self.columns) == list(other.columns)
+
     def scaled_like(self, other: Self) -> Self:
         """Return the same features, with the other's means and scales."""
         columns = {

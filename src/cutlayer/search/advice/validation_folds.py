@@ -13,9 +13,7 @@ from cutlayer.engines import Engine, Job, choose_engine
 from cutlayer.engines.eager import EagerEngine
 from cutlayer.errors import InputError
 from cutlayer.training import Inputs, Trainer
-from cutlayer.training.faults import with_attackers
-from cutlayer.training.jobs import federation_for, uncut_job, under_method
-from cutlayer.training.small_tables import small_table_defaults
+from cutlayer.training.jobs import simulated_job, under_method
 
 _VALIDATION = 0.2
 
@@ -48,12 +46,7 @@ class ValidationFolds:
         return Trainer.on(method, experiment, *self._engines[key])
 
     def _uncut_job(self, fold: int) -> tuple[Experiment, Job]:
-        experiment, rows = federation_for(self._given, self._inputs, fold)
-        if rows.tables:  # as the advised run will have them
-            defaults = small_table_defaults(experiment, sum(rows.sizes.values()))
-            experiment = experiment.changed(defaults)
-        experiment, job = uncut_job(experiment, rows, self._inputs)
-        job = with_attackers(experiment, job)
+        experiment, job = simulated_job(self._given, self._inputs, fold)
         clients = {
             name: Client(own.train, np.zeros(0, np.int64), own.validation, own.first_row)
             for name, own in job.federation.clients.items()

@@ -8,7 +8,7 @@ from cutlayer.training.earlier_run import EarlierRun, fault
 
 def unlike(earlier: EarlierRun, offer: Offer) -> str | None:
     """Say why a site's rows do not fit the earlier model, if they do not."""
-    encoding = earlier.recipe.encoding if earlier.recipe else None
+    encoding = earlier.encoding
     if bool(encoding) != bool(offer.form and not offer.form.text):
         return "has another kind of rows than the earlier model was trained on"
     if bool(earlier.classes) != bool(offer.classes):
@@ -26,12 +26,9 @@ def unlike(earlier: EarlierRun, offer: Offer) -> str | None:
 
 
 def continuing(earlier: EarlierRun, gathered: Agreement) -> Agreement:
-    encoding, described = earlier.recipe.encoding if earlier.recipe else None, gathered.described
+    encoding, described = earlier.encoding, gathered.described
     if earlier.summary["input_scaling"]:
         raise fault(f"{earlier.path} standardised its inputs, which real sites do not.")
-    if described and (described, list(described.columns)) != (
-        encoding,
-        [*(encoding or described).columns],
-    ):
+    if described and not (encoding and described.is_same(encoding)):
         raise fault(f"data.schema gives another encoding than {earlier.path} had. Use its schema.")
     return gathered.model_copy(update={"described": encoding, "inherited": earlier.classes})

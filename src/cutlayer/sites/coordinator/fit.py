@@ -34,8 +34,11 @@ def misfits(offers: Mapping[str, Offer]) -> dict[str, str]:
     kinds = {name: _kinds(offer) for name, offer in fitting().items()}
     for column in dict.fromkeys(column for own in kinds.values() for column in own):
         having = {n: own[column] for n, own in kinds.items() if column in own and n not in found}
-        for name in [name for name in having if having[name] != usual(having)]:
-            found[name] = _of_another_kind(column, having[name], usual(having))
+        if not having:
+            continue
+        kind = usual(having)
+        for name in [name for name in having if having[name] != kind]:
+            found[name] = _of_another_kind(column, having[name], kind)
     if labels := {
         name: frozenset(keys(own, own.classes)) for name, own in fitting().items() if own.form
     }:

@@ -54,9 +54,8 @@ class Joining:
         announced = announced_by(welcome, schema, site.settings, channel.features)
         site.policy.require_met(announced)
         if CONSORTIA not in channel.features or self.folder.began_without_policy():
-            announced = announced.changed(
-                {"data.infer_columns": False}
-            )  # as the first release read
+            # The first release read tables this way.
+            announced = announced.changed({"data.infer_columns": False})
         channel.keep_to(announced.sites.deadline)
         if announced.privacy.uses_dp_sgd:
             site.ledger.require_usable()
@@ -125,21 +124,13 @@ class Joining:
 
     def _ready(self, trainer: Trainer) -> Trainer:
         """Say that the model is built, and take any frozen tensors that the coordinator sends."""
-        method, experiment, job, channel = (
-            trainer.method,
-            trainer.experiment,
-            trainer.job,
-            self.channel,
-        )
-        if (
-            metrics := self.site.inputs.metrics
-        ):  # so that one that fails does so before the training
+        method, experiment, job = trainer.method, trainer.experiment, trainer.job
+        channel = self.channel
+        if metrics := self.site.inputs.metrics:  # one that fails should do so before the training
             trainer.evaluation(trainer.start()).own_metrics(metrics)
         channel.decoder.most_tensor_bytes = most_bytes(experiment, job)
-        ready, own = (
-            Ready(layout=layout_of(job), frozen=frozen_digest(experiment, job)),
-            job.network.frozen(),
-        )
+        ready = Ready(layout=layout_of(job), frozen=frozen_digest(experiment, job))
+        own = job.network.frozen()
         self.send(ready, {}, None)
         _, sent = channel.answer(Frozen, float("inf"), 0)
         frozen = checked(sent, {} if ready.frozen and not sent else own)

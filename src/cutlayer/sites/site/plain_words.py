@@ -80,7 +80,5 @@ def in_training(experiment: Experiment, job: Job, offer: Offer) -> Iterator[str]
         "Whenever the model is scored, the mean loss of its held-out or validation rows and the "
         f"counts from which their scores follow, with no noise{summed}."
     )
-    if not (
-        privacy.uses_dp_sgd or experiment.link.update_noise or experiment.data.compare is False
-    ):
+    if not (experiment.has_private_noise or experiment.data.compare is False):
         yield "If the sites are compared, the same for a model that it trains alone."

@@ -128,7 +128,7 @@ class RequestHandler:
 
     def _trained_alone(self) -> Weights:
         experiment = self._trainer.experiment
-        if experiment.privacy.uses_dp_sgd or experiment.link.update_noise:
+        if experiment.has_private_noise:
             raise RefusalError("asked for the scores of a model that was trained with no noise")
         return first_twin(self._results.alone.evaluation.progress.output)
 
